@@ -1,5 +1,7 @@
 """The `Node` model: a machine's configuration, and the last state that its agent reported."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from nodes.ssh import keys
 if TYPE_CHECKING:
     from nodes.ssh.transport import Target
 
+MAX_TYPED_GPUS = 1024  # On one node.
 absolute_path = RegexValidator(r"\A/", "Give a path that starts with /.")
 plain_name = RegexValidator(
     r"\A[A-Za-z0-9_][A-Za-z0-9_.-]*\Z", "Use letters, digits and the marks _ . - only."
@@ -57,6 +60,12 @@ class Node(models.Model):
     cpus = models.PositiveIntegerField(
         "CPUs", null=True, blank=True, help_text="Empty: all. 0 for a host that takes no jobs."
     )
+    # The database's default is for the nodes that were there before cores were counted.
+    count_threads = models.BooleanField(
+        default=False,
+        db_default=True,
+        help_text="If CPUs is empty, each hardware thread is given out and charged as a core.",
+    )
     mem_bytes = models.PositiveBigIntegerField(
         "memory", null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: all."
     )
@@ -66,6 +75,13 @@ class Node(models.Model):
         default=list,
         blank=True,
         help_text="A device file for each GPU. Empty: the NVIDIA cards that are found.",
+    )
+    gpu_types = models.JSONField(
+        "GPU types",
+        default=list,
+        db_default=[],
+        blank=True,
+        help_text='A type for each GPU, or one for all: ["a100"]. Empty: those that are found.',
     )
     jobs_per_core = models.PositiveIntegerField(
         default=1, validators=[MinValueValidator(1)], help_text="Above 1, jobs share its cores."
@@ -125,6 +141,7 @@ class Node(models.Model):
             raise ValidationError({"gpu_devices": 'Give a list of paths: ["/dev/nvidia0"].'})
         if devices and len(set(devices)) < (self.gpus or len(devices)):
             raise ValidationError({"gpu_devices": "Give a device of its own for each GPU."})
+        self._check_gpu_types()
         if not isinstance(self.resources, dict):
             raise ValidationError({"resources": 'Give names and values: {"scratch": "500GB"}.'})
         checks: dict[str, Callable[[str], Any]] = {
@@ -139,10 +156,39 @@ class Node(models.Model):
             except ValueError as error:
                 raise ValidationError({field: str(error)}) from None
 
+    def _check_gpu_types(self) -> None:
+        types, count = self.gpu_types, len(self.gpu_devices or ()) or self.gpus
+        is_name = re.compile(r"[\w.+-]{1,64}", re.A).fullmatch
+        if not isinstance(types, list) or not all(type(t) is str and is_name(t) for t in types):
+            problem = 'Give a list of names, such as ["a100", "1g.10gb"].'
+        elif len(types) > 1 and count and len(types) != count:
+            problem = f"Give one type for all the GPUs, or one for each of the {count}."
+        elif types and max(len(types), count or 0) > MAX_TYPED_GPUS:
+            problem = f"A node may have {MAX_TYPED_GPUS:,} GPUs with types at most."
+        else:
+            return
+        raise ValidationError({"gpu_types": problem})
+
     @property
     def total_cpus(self) -> int | None:
-        """The declared CPUs, or else those found. None if neither is known yet."""
-        return self.facts.get("cpus") if self.cpus is None else self.cpus
+        """The declared CPUs, or else the cores or threads found. None if neither is known yet."""
+        if self.cpus is not None:
+            return self.cpus
+        threads: int | None = self.facts.get("cpus")
+        return threads if self.count_threads else self.facts.get("cores", threads)
+
+    @property
+    def topology(self) -> tuple[int, int, int] | None:
+        """Its sockets, the cores of each, and the threads of each core, if they are known."""
+        if not (cores := self.facts.get("cores")):
+            return None
+        return self.facts["sockets"], cores // self.facts["sockets"], self.facts["cpus"] // cores
+
+    @property
+    def threads_per_cpu(self) -> int:
+        """The threads that a job gets with each CPU. It is 1 where the CPUs are threads."""
+        cores = self.facts.get("cores", 0)
+        return int(self.facts["cpus"] // cores) if 0 < (self.total_cpus or 0) <= cores else 1
 
     @property
     def schedulable_cpus(self) -> int:
@@ -151,9 +197,27 @@ class Node(models.Model):
 
     @property
     def total_gpus(self) -> int:
-        """The declared GPUs, or else the listed devices, or else the cards found."""
-        detected = len(self.gpu_devices) or self.facts.get("gpus", 0)
+        """The declared GPUs, or else the listed devices or types, or else the GPUs found."""
+        listed = len(self.gpu_devices) or (len(self.gpu_types) if len(self.gpu_types) > 1 else 0)
+        detected = listed or self.facts.get("gpus", 0)
         return int(detected if self.gpus is None else self.gpus)
+
+    @property
+    def type_of_each_gpu(self) -> list[str]:
+        """The declared types, or else those found. It is empty unless every GPU has one."""
+        total, types = self.total_gpus, self.facts.get("gpu_types", [])
+        if self.gpu_types:
+            types = self.gpu_types * (total if len(self.gpu_types) == 1 else 1)
+        elif self.gpu_devices:
+            found = dict(zip(self.facts.get("gpu_devices", ()), types, strict=False))
+            types = [found.get(path, "") for path in self.gpu_devices]
+        types = [name.lower() for name in types[:total]]
+        return types if len(types) == total and all(types) else []
+
+    @property
+    def gpus_by_type(self) -> dict[str, int]:
+        """How many GPUs it has of each type, in the order of its GPUs."""
+        return dict(Counter(self.type_of_each_gpu))
 
     @property
     def total_mem_bytes(self) -> int | None:
@@ -176,8 +240,9 @@ class Node(models.Model):
         """Return why no job can start here while the agent reports these facts, or ""."""
         if self.require_cgroups and facts.get("confinement") == "none":
             return "its agent can make no cgroups, and the node requires them"
-        if self.gpus and 0 < facts.get("gpus", 0) < self.gpus and not self.gpu_devices:
-            return f"it should have {self.gpus} GPUs, and {facts['gpus']} were found"
+        declared = len(self.gpu_types) if self.gpus is None else self.gpus
+        if 0 < facts.get("gpus", 0) < declared and not self.gpu_devices:
+            return f"it should have {declared} GPUs, and {facts['gpus']} were found"
         if self.drained:
             return "drained"
         if facts.get("unchecked"):

@@ -11,9 +11,9 @@ from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import State
 from scheduling.models import Attempt, Job
-from scheduling.planner import priority
+from scheduling.planner import gpu_choice, priority
 from scheduling.planner.backlog import JobClass
-from scheduling.planner.cluster import INFINITE_SECONDS, Amounts, Cluster
+from scheduling.planner.cluster import GPUS, INFINITE_SECONDS, Amounts, Cluster, Vector
 from scheduling.planner.errors import handling
 from scheduling.planner.matching import ResolvedRequest, resolve
 from scheduling.planner.resource_map import ResourceMap, RunningJob
@@ -39,7 +39,7 @@ def to_running_job(attempt: Attempt, config: ClusterConfig, now: datetime) -> Ru
             job=job.id,
             owner=config.owner(job.owner_id, job.project_id),
             queue=attempt.queue,
-            parts=tuple((p["node"], cluster.vector(p["amounts"])) for p in attempt.placement),
+            parts=tuple((part["node"], _held(part, cluster)) for part in attempt.placement),
             cores=attempt.ncpus,
             seconds=walltime,
             started=int(attempt.dispatched_at.timestamp()),
@@ -50,6 +50,13 @@ def to_running_job(attempt: Attempt, config: ClusterConfig, now: datetime) -> Ru
             seconds_left=seconds_left if attempt.preempted else None,
             charged=attempt.charged_so_far,
         )
+
+
+def _held(part: dict[str, Any], cluster: Cluster) -> Vector:
+    amounts = part["amounts"]
+    if cluster.mixed_gpus and GPUS in amounts:
+        amounts = gpu_choice.as_held_on(cluster.index.by_id.get(part["node"]), amounts)
+    return cluster.vector(amounts)
 
 
 def described_otherwise(

@@ -133,7 +133,16 @@ class LaunchRequest(TypedDict):
     mem_bytes: int
     ngpus: int
     max_processes: int | None  # Threads count too. None means the agent's default.
+    node_cpus: int  # The scheduler's count. If it is above the node's cores, a CPU is a thread.
+    cpus_per_core: int  # Above 1, the job's steps divide each of its cores into so many CPUs.
+    one_thread: bool  # The job uses one thread of each core.
+    spreads_cpus: bool  # Over the NUMA nodes, where they would otherwise be close together.
+    cpus_per_socket: int  # The most to take from one socket, as is the next. 0 is no limit.
+    gpus_per_socket: int
     node_gpus: int  # How many GPUs the node has in all.
+    # The type of each of the node's GPUs, and of the job's. Both are empty if all are alike.
+    node_gpu_types: list[str]
+    gpu_types: list[str]
     gpu_devices: list[str]  # Empty means the devices that the agent discovers.
     walltime_seconds: int | None
     stop_signal: str  # Sent first; KILL follows after the delay.

@@ -90,6 +90,7 @@ class NodeKindSerializer(serializers.Serializer[hardware.NodeGroup]):
     mem_bytes = _size()
     gpus = IntegerField()
     gpu_models = _names()
+    gpu_types = serializers.DictField(child=IntegerField())
     arch = CharField()
     features = _names()
     resources = serializers.DictField(child=CharField())

@@ -44,6 +44,7 @@ class JobTasksSerializer(serializers.ModelSerializer[Task]):
 class JobAttemptSerializer(serializers.ModelSerializer[Attempt]):
     task = serializers.IntegerField(source="task.first_index")
     nodes = serializers.ListField(source="node_names", child=serializers.CharField())
+    gpu_types = serializers.DictField(source="gpus_by_type", child=serializers.IntegerField())
     exit_status = serializers.IntegerField(allow_null=True)
     stdout = serializers.SerializerMethodField()
     stderr = serializers.SerializerMethodField()
@@ -54,7 +55,7 @@ class JobAttemptSerializer(serializers.ModelSerializer[Attempt]):
             *("id", "task", "queue", "nodes", "ncpus", "mem_bytes", "ngpus", "walltime_seconds"),
             *("dispatched_at", "started_at", "ended_at", "cause", "exit_status", "signal"),
             *("running_seconds", "cpu_seconds", "peak_mem_bytes", "checkpointed_at"),
-            *("stdout", "stderr"),
+            *("stdout", "stderr", "gpu_types"),
         )
 
     def get_stdout(self, attempt: Attempt) -> str:

@@ -22,6 +22,7 @@ Instance = TypeVar("Instance")
 # The order in which the API's documentation lists a job's fields. Any others follow these.
 _DOCUMENTED_ORDER = (
     *("script", "workdir", "name", "project", "queue", "cores", "tasks", "nodes", "gpus"),
+    "gpu_type",
     *("memory", "walltime", "mail", "mail_to", "requirements", "reservation", "array"),
     *("dependencies", "checkpoint", "checkpoint_every", "harvest", "container"),
     *("arguments", "hold"),

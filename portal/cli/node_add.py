@@ -296,7 +296,7 @@ def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
 
 
 def _describe_hardware(node: Node) -> str:
-    parts = [units.format_count(node.facts.get("cpus", 0), "core")]
+    parts = [units.format_count(node.facts.get("cores", node.facts.get("cpus", 0)), "core")]
     parts.append(f"{units.format_size(node.facts.get('mem_total', 0))} of memory")
     if gpus := node.facts.get("gpus"):
         parts.append(units.format_count(gpus, "GPU"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from portal.cluster_guide.queues import bounded
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
+from scheduling.core.gpu_types import RESOURCE_NAMES
 from scheduling.dialects import hostlist
 from scheduling.planner.cluster import CPUS, GPUS, MEM, SCRATCH, Host
 
@@ -27,6 +28,7 @@ class NodeGroup:
     mem_bytes: int | None
     gpus: int
     gpu_models: list[str]
+    gpu_types: dict[str, int]
     arch: str
     features: list[str]
     resources: dict[str, str]
@@ -85,6 +87,7 @@ def node_groups(queues: Sequence[str], config: ClusterConfig) -> list[NodeGroup]
             mem_bytes=memory,
             gpus=host.capacity[GPUS],
             gpu_models=sorted(set(node.facts.get("gpu_models", ()))) if node.total_gpus else [],
+            gpu_types=dict(host.gpu_types),
             arch=host.arch,
             features=sorted(host.features),
             resources=_node_resources(host, config),
@@ -117,6 +120,12 @@ def requestable_resources(
     if max_gpus := max((group.gpus for group in groups), default=0):
         text = f"Up to {max_gpus} on a node"
         requestable.append(RequestableResource("GPUs", text, "-l ngpus=1", "-l gpus=1", "--gpus=1"))
+    if types := sorted({name for group in groups for name in group.gpu_types}):
+        # A resource of the site's own may have taken one of the names.
+        names = (name for name in RESOURCE_NAMES if name not in config.cluster.resources)
+        option = f"{next(names, RESOURCE_NAMES[0])}={types[0]}"
+        examples = f"-l ngpus=1,{option}", f"-l gpus=1,{option}", f"--gpus={types[0]}:1"
+        requestable.append(RequestableResource("GPU types", ", ".join(types), *examples))
     if features := [word for group in groups for word in group.features]:
         example = features[0]
         requestable.append(

@@ -23,6 +23,7 @@ _LINKED_FIELDS = (
     (
         *("chunks", "count_given", "mem_per_cpu_bytes", "mem_per_gpu_bytes", "mem_per_node_bytes"),
         *("mem_per_job_bytes", "gpus_per_node", "gpus_per_job", "cpus_per_gpu", "place"),
+        *("gpus_per_socket", "gpu_type", "gpu_mix", "cpus_per_core"),
         *("min_nodes", "max_nodes", "chunks_per_node", "parallel_environment", "slots"),
     ),
     ("array", "array_as_given", "array_limit", "array_in_order"),

@@ -74,6 +74,9 @@ class NodeForm(SettingsForm):
     def clean_gpu_devices(self) -> Any:
         return self.cleaned_data["gpu_devices"] or []
 
+    def clean_gpu_types(self) -> Any:
+        return self.cleaned_data["gpu_types"] or []
+
     def clean_resources(self) -> Any:
         values = self.cleaned_data["resources"] or {}
         try:
@@ -120,6 +123,8 @@ class NodeAdmin(SettingsAdmin):
         "confinement",
         "ssh_access",
         "key_offered",
+        "processors",
+        "gpus_in_service",
     )
     actions = ("drain", "evacuate", "resume", "trust_key")
     fieldsets = (
@@ -144,9 +149,14 @@ class NodeAdmin(SettingsAdmin):
         ),
         (
             "What it has",
-            {"fields": ("cpus", "mem_bytes", "jobs_per_core", "features", "resources")},
+            {
+                "fields": (
+                    *("processors", "cpus", "count_threads", "mem_bytes", "jobs_per_core"),
+                    *("features", "resources"),
+                )
+            },
         ),
-        ("GPUs", {"fields": ("gpus", "gpu_devices")}),
+        ("GPUs", {"fields": ("gpus_in_service", "gpus", "gpu_devices", "gpu_types")}),
         ("Its users", {"fields": ("scratch", "shared_files", "submit_host", "require_cgroups")}),
         (
             "As a workstation",
@@ -184,6 +194,19 @@ class NodeAdmin(SettingsAdmin):
     @admin.display(description="cores")
     def total_cores(self, node: Node) -> int | None:
         return node.total_cpus
+
+    def processors(self, node: Node) -> str:
+        if not node.topology:
+            return "-"
+        nouns = {"sockets": "socket", "cores": "core", "cpus": "thread", "numa_nodes": "NUMA node"}
+        return ", ".join(units.format_count(node.facts[fact], noun) for fact, noun in nouns.items())
+
+    @admin.display(description="GPUs in service")
+    def gpus_in_service(self, node: Node) -> str:
+        # The form may be shown again with what was typed, which need not be a list.
+        saved = Node.objects.filter(pk=node.pk).first() or Node()
+        typed = ", ".join(f"{count} of type {name}" for name, count in saved.gpus_by_type.items())
+        return typed or str(saved.total_gpus or "-")
 
     @admin.display(description="memory")
     def total_memory(self, node: Node) -> str:

@@ -79,7 +79,8 @@ class ClusterConfig:
             new._read_site_limits()
         if Part.MEMBERS in changes:
             new._read_member_limits(changes[Part.MEMBERS])
-        new._read_reservations(changes.get(Part.RESERVATIONS, set()))
+        has_same_gpus = new.cluster.mixed_gpus == self.cluster.mixed_gpus
+        new._read_reservations(changes.get(Part.RESERVATIONS, set()) if has_same_gpus else None)
         if Part.USERS in changes:
             new._read_users()
         if Part.PROJECTS in changes:
@@ -171,12 +172,14 @@ class ClusterConfig:
         known = kept | {each.pk: each for each in rows}
         self._reservations = {pk: known[pk] for pk in sorted(known) if known[pk].ends_at > now}
         self.reservations = [each for each in self._reservations.values() if each.approved]
-        old = self.cluster.reservations
+        old, hosts = self.cluster.reservations, self.cluster.index.by_id
         self.cluster = self.cluster.revised(
             reservations={
                 str(each.pk): old[str(each.pk)]
                 if each.pk in kept
-                else _old_if_equal(old.get(str(each.pk)), conversion.advance_reservation(each))
+                else _old_if_equal(
+                    old.get(str(each.pk)), conversion.advance_reservation(each, hosts)
+                )
                 for each in self.reservations
             }
         )
@@ -251,9 +254,9 @@ class ClusterConfig:
         return list(self._hosts_by_queue[queue])
 
     def one_of_each_size(self, queue: str) -> list[Host]:
-        """Return one of the queue's nodes for each distinct size that they have."""
+        """Return one of the queue's nodes for each distinct size and kind that they have."""
         if queue not in self._hosts_by_size:
-            by_size = {self.cluster.sizes[host.id]: host for host in self.hosts_of(queue)}
+            by_size = {(self.cluster.sizes[h.id], h.kind): h for h in self.hosts_of(queue)}
             self._hosts_by_size[queue] = list(by_size.values())
         return self._hosts_by_size[queue]
 

@@ -8,9 +8,11 @@ from typing import Any
 from django.db.models import QuerySet
 
 from nodes.models import Node
+from scheduling.core import gpu_types
 from scheduling.core.limit_types import CORES
 from scheduling.models import Limit, Membership, ParallelEnvironment, Queue, Reservation, Resource
 from scheduling.planner import cluster as planning
+from scheduling.planner import gpu_choice
 from scheduling.planner.cluster import UNLIMITED, Host, ResourceRule
 
 
@@ -78,9 +80,14 @@ def member_rules(members: QuerySet[Membership]) -> dict[int, planning.LimitRule]
     }
 
 
-def advance_reservation(reservation: Reservation) -> planning.AdvanceReservation:
+def advance_reservation(
+    reservation: Reservation, hosts: Mapping[int, Host]
+) -> planning.AdvanceReservation:
     times = tuple((start, end) for start, end in reservation.times)
-    parts = {part["node"]: part["amounts"] for part in reservation.placement}
+    parts = {
+        part["node"]: gpu_choice.as_held_on(hosts.get(part["node"]), part["amounts"])
+        for part in reservation.placement
+    }
     project = reservation.project
     payer = planning.Owner(reservation.owner.username, project.name) if project else None
     return planning.AdvanceReservation(str(reservation), times, parts, payer, reservation.queue)
@@ -94,6 +101,9 @@ def to_host(node: Node, rules: Mapping[str, ResourceRule]) -> Host:
         planning.GPUS: node.total_gpus,
         planning.SCRATCH: UNLIMITED,
     }
+    gpus_by_type = node.gpus_by_type
+    if len(gpus_by_type) > 1:
+        capacity |= {gpu_types.PREFIX + name: count for name, count in gpus_by_type.items()}
     attributes = {}
     for name, value in node.resources.items():
         with suppress(KeyError, ValueError):  # Its resource has been removed or changed since.
@@ -116,6 +126,9 @@ def to_host(node: Node, rules: Mapping[str, ResourceRule]) -> Host:
             "criu": bool(node.facts.get("criu")),
         },
         harvested=node.harvest,
+        topology=node.topology,
+        threads_per_cpu=node.threads_per_cpu,
+        gpu_types=gpus_by_type,
     )
 
 

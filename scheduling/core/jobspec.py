@@ -89,6 +89,9 @@ class JobSpec:
     mem_is_default: bool = False
     gpus_per_node: int = 0
     gpus_per_job: int = 0
+    gpus_per_socket: int = 0  # It is counted in `gpus_per_node`.
+    gpu_type: str = ""  # Of all its GPUs. See gpu_types.py for the other ways to give one.
+    gpu_mix: dict[str, int] = field(default_factory=dict)  # Its count of GPUs, if of several types.
     cpus_per_gpu: int = 0
     node_resources: dict[str, str] = field(default_factory=dict)
     job_resources: dict[str, str] = field(default_factory=dict)
@@ -104,6 +107,15 @@ class JobSpec:
     min_nodes: int = 1
     max_nodes: int | None = None
     chunks_per_node: int | None = None
+    # Sockets and threads, where 0 is no rule. A node must have at least the first three.
+    sockets_per_node: int = 0
+    cores_per_socket: int = 0
+    threads_per_core: int = 0  # Its tasks also use no more than this.
+    tasks_per_socket: int = 0
+    tasks_per_core: int = 0
+    hint: str = ""  # The value of Slurm's --hint.
+    # Admission sets this above 1 if the `ncpus` of its one chunk are threads, so many to a core.
+    cpus_per_core: int = 1
     parallel_environment: str = ""  # A pattern.
     # Ranges of slot counts. The job gets the largest count that fits.
     slots: list[tuple[int, int]] = field(default_factory=list)
@@ -200,7 +212,17 @@ class JobSpec:
 
     @property
     def total_cpus(self) -> int:
-        return sum(chunk.count * (chunk.ncpus or 1) for chunk in self.chunks)
+        return sum(chunk.count * (chunk.ncpus or 1) for chunk in self.chunks) // self.cpus_per_core
+
+    @property
+    def tasks_placed_together(self) -> int:
+        """How many of its tasks share a core, and so are one chunk to the planner."""
+        return 1 if (self.chunks[0].ncpus or 1) > 1 else self.cpus_per_core
+
+    @property
+    def uses_one_thread(self) -> bool:
+        """Whether it asks to use only one thread of each core."""
+        return self.threads_per_core == 1 or self.hint not in ("", "multithread")
 
     @property
     def total_gpus(self) -> int:
@@ -212,7 +234,7 @@ class JobSpec:
         """The job's memory on the fewest nodes and slots, or 0 if it asks for no amount."""
         return (
             sum(chunk.count * (chunk.mem_bytes or 0) for chunk in self.chunks)
-            + (self.mem_per_cpu_bytes or 0) * self.total_cpus
+            + (self.mem_per_cpu_bytes or 0) * self.total_cpus * self.cpus_per_core
             + (self.mem_per_gpu_bytes or 0) * self.total_gpus
             + (self.mem_per_node_bytes or 0) * self.node_count
             + (self.mem_per_job_bytes or 0)
@@ -233,7 +255,8 @@ class JobSpec:
 
     def clear_gpus(self) -> None:
         """Remove the GPU counts of the job, its nodes and its chunks."""
-        self.gpus_per_node = self.gpus_per_job = 0
+        self.gpus_per_node = self.gpus_per_job = self.gpus_per_socket = 0
+        self.gpu_mix = {}
         for chunk in self.chunks:
             chunk.ngpus = 0
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, get_type_hints
 
+from scheduling.core import gpu_types, units
 from scheduling.core import requirements as node_requirements
-from scheduling.core import units
 from scheduling.core.errors import RequestError
 from scheduling.dialects import checkpointing, containers, values
 
@@ -139,6 +139,9 @@ class JobFields:
         int | None,
         _count("GPUs", min_count=0, placeholder="0", form_help="In all.", api_help="In all."),
     ] = None
+    gpu_type: Annotated[
+        str, Field("GPU type", gpu_types.parse, placeholder="any", api_help="Such as a100.")
+    ] = ""
     walltime: Annotated[int | None, _duration("Walltime")] = None
     array: Annotated[
         str,

@@ -107,6 +107,8 @@ def check_submission(submission: Submission) -> None:
         raise RequestError(
             ErrorCode.UNSUPPORTED, "CRIU cannot save a container; use --checkpoint signal"
         )
+    if spec.gpus_per_socket and not spec.sockets_per_node:
+        raise RequestError(ErrorCode.GPUS, "--gpus-per-socket needs --sockets-per-node")
     if spec.mem_per_gpu_bytes and not spec.total_gpus:
         raise RequestError(ErrorCode.GPUS, "--mem-per-gpu needs GPUs; ask for some, or use --mem")
     submission.warnings = [printable(w) for w in dict.fromkeys(submission.warnings)][:MAX_WARNINGS]

@@ -120,6 +120,7 @@ def launch_message(
     setting = job_environment.build(spec, run)
     setting.variables.update(_mpi_workarounds([config.nodes[pk] for pk in attempt.node_ids]))
     stdout, stderr = job_environment.output_paths(spec, run)
+    has_mixed_gpus = node_id in config.cluster.mixed_gpus
     request = LaunchRequest(
         attempt=attempt.pk,
         incarnation=attempt.placement[position]["incarnation"],
@@ -139,7 +140,15 @@ def launch_message(
         mem_bytes=run.here.mem_bytes,
         ngpus=run.here.ngpus,
         max_processes=site.max_processes,
+        node_cpus=node.total_cpus or 0,
+        cpus_per_core=spec.cpus_per_core,
+        one_thread=spec.uses_one_thread or spec.tasks_per_core == 1,
+        spreads_cpus=spec.hint == "memory_bound",
+        cpus_per_socket=spec.tasks_per_socket * (spec.chunks[0].ncpus or 1) // spec.cpus_per_core,
+        gpus_per_socket=spec.gpus_per_socket,
         node_gpus=max(node.total_gpus, run.here.ngpus),
+        node_gpu_types=node.type_of_each_gpu if has_mixed_gpus else [],
+        gpu_types=attempt.gpu_types_on(position) if has_mixed_gpus else [],
         gpu_devices=node.gpu_devices,
         walltime_seconds=attempt.walltime_seconds,
         stop_signal=spec.stop_signal,
@@ -224,7 +233,8 @@ def _mpi_workarounds(nodes: list[Node]) -> dict[str, str]:
     variables: dict[str, str] = {}
     for node in nodes:
         # Open MPI 5 refuses to bind two ranks to one core.
-        is_oversubscribed = node.cpus and node.cpus > node.facts.get("cpus", node.cpus)
+        cores = node.facts.get("cores", node.facts.get("cpus"))
+        is_oversubscribed = cores and (node.total_cpus or 0) > cores
         # An agent without root uses a systemd user scope, which has no cpuset either.
         lacks_cpuset = node.facts.get("confinement") == "none" or not node.facts.get("root")
         if is_oversubscribed or lacks_cpuset:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from nodes.agent.protocol import Message
-from scheduling.core import units
+from scheduling.core import gpu_types, units
 from scheduling.core.errors import printable
 from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import State
@@ -18,7 +18,8 @@ from scheduling.indices import IndexSet
 from scheduling.lifecycle import attempt_outcome, launch_failures, live_tasks
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Attempt, Job, Task
-from scheduling.planner.cluster import GPU_DIM, INFINITE_SECONDS, MEM_DIM
+from scheduling.planner.cluster import GPU_DIM, GPUS, INFINITE_SECONDS, MEM_DIM, Cluster
+from scheduling.planner.placement import NodeAssignment
 from scheduling.planner.search import Start
 
 # The usage figures that are recorded. Each is a key of the agent's reports, and the field of
@@ -57,13 +58,13 @@ def dispatch(
         # As in Slurm, each task has a job id of its own, and the last task has the array's.
         is_last = task.first_index == job.spec.indices.last
         task.number = job.id if is_last else changes.new_number()
-    assignments = start.assignments
+    assignments, together = start.assignments, job.spec.tasks_placed_together
     placement = [
         {
             "node": assignment.host.id,
             "name": assignment.host.name,
-            "chunks": assignment.copies,
-            "amounts": changes.config.cluster.amounts(assignment.amounts),
+            "chunks": [copies * together for copies in assignment.copies],
+            "amounts": _amounts(assignment, changes.config.cluster),
             "cores": assignment.cores,
             "incarnation": incarnations[assignment.host.id],
         }
@@ -94,6 +95,14 @@ def dispatch(
     size = f"{units.format_count(attempt.ncpus, 'core')} and {units.format_size(attempt.mem_bytes)}"
     changes.add_event(task, "dispatched", f"Sent to {nodes}, with {size}")
     return attempt
+
+
+def _amounts(assignment: NodeAssignment, cluster: Cluster) -> dict[str, int]:
+    """Return what an attempt holds on a node, with the type of its GPUs even if all are alike."""
+    amounts, types = cluster.amounts(assignment.amounts), assignment.host.gpu_types
+    if GPUS in amounts and len(types) == 1:
+        amounts[gpu_types.PREFIX + next(iter(types))] = amounts[GPUS]
+    return amounts
 
 
 def record_start(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:

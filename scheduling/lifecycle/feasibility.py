@@ -3,10 +3,11 @@
 from collections import Counter
 
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core import gpu_types
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec
-from scheduling.planner import matching
-from scheduling.planner.cluster import CPUS, GPUS, MEM
+from scheduling.planner import gpu_choice, matching
+from scheduling.planner.cluster import CPUS, GPUS, MEM, Host
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 
 
@@ -38,6 +39,10 @@ def explain_unsatisfiable(
         problem = (
             f"needs {request.min_nodes} nodes; the queue {queue} has {node_count} that suit it"
         )
+    elif request.chunks_per_socket:
+        problem = (
+            f"does not fit on the queue {queue} with {spec.tasks_per_socket} tasks to a socket"
+        )
     elif candidate.rule.isdigit():  # Its parallel environment has a fixed number of slots per node.
         problem = (
             f"must ask {candidate.parallel_environment} for whole nodes of {candidate.rule} slots"
@@ -57,6 +62,19 @@ def _explain_no_suitable_node(
     return RequestError(ErrorCode.NEVER_FITS, f"the queue {queue} has no nodes")
 
 
+def _explain_missing_gpu_type(wanted: str, queue: str, candidate: CandidateQueue) -> RequestError:
+    types = sorted({name for host in candidate.hosts for name in host.gpu_types})
+    known = f"; there are: {', '.join(types)}" if types else ""
+    message = f"no node of the queue {queue} that suits the job has GPUs of the type {wanted}"
+    return RequestError(ErrorCode.GPUS, message + known, wanted)
+
+
+def _capacity(host: Host, name: str) -> int:
+    if name.startswith(gpu_types.PREFIX):
+        return gpu_choice.capacity(host, name.removeprefix(gpu_types.PREFIX))
+    return host.cores if name == CPUS else host.capacity.get(name, 0)
+
+
 def _explain_too_large(
     spec: JobSpec, resolved: ResolvedRequest, candidate: CandidateQueue, config: ClusterConfig
 ) -> RequestError | None:
@@ -65,11 +83,13 @@ def _explain_too_large(
     queue = spec.queues[0]
     request = resolved.request
     is_single_node = request.max_nodes == 1 or candidate.rule == "single" or spec.chunk_count == 1
-    for name, total in request.total().items():
+    totals = request.total()
+    for wanted in gpu_types.by_type(totals):
+        if not any(gpu_choice.capacity(host, wanted) for host in candidate.hosts):
+            return _explain_missing_gpu_type(wanted, queue, candidate)
+    for name, total in totals.items():
         pool_size = cluster.resources[name].total if name in cluster.resources else None
-        capacities = [
-            host.cores if name == CPUS else host.capacity.get(name, 0) for host in candidate.hosts
-        ]
+        capacities = [_capacity(host, name) for host in candidate.hosts]
         largest_chunk = max(dict(chunk.amounts).get(name, 0) for chunk in request.chunks)
         per_node = total if is_single_node else largest_chunk + dict(request.each_node).get(name, 0)
         if pool_size is not None:

@@ -34,13 +34,14 @@ def fill_defaults(
         spec.clear_memory()
     for chunk in spec.chunks:
         chunk.ncpus = chunk.ncpus or config.site.default_ncpus
+    spec.cpus_per_core = _cpus_per_core(spec, hosts, config)
     mem_per_unit = (spec.mem_per_cpu_bytes, spec.mem_per_gpu_bytes, spec.mem_per_node_bytes)
     if spec.mem_per_job_bytes or any(amount is not None for amount in mem_per_unit):
         return
     mem_per_core = _min_mem_per_core(hosts)
     spec.mem_is_default = not any(chunk.mem_bytes for chunk in spec.chunks)
     for chunk in spec.chunks:
-        proportional = mem_per_core * (chunk.ncpus or 1)
+        proportional = mem_per_core * (chunk.ncpus or 1) // spec.cpus_per_core
         default = config.site.default_mem_bytes or proportional
         if for_many_jobs:
             default = max(default, proportional)
@@ -49,6 +50,29 @@ def fill_defaults(
     mem_free = max(spec.minimums.get(name, 0) for name in ("mem_free", "virtual_free"))
     if spec.mem_is_default and mem_free > spec.total_mem_bytes:
         spec.mem_per_node_bytes = mem_free - spec.total_mem_bytes
+
+
+def _cpus_per_core(spec: JobSpec, hosts: list[Host], config: ClusterConfig) -> int:
+    """Return how many of the job's CPUs to put on a core, if it asks to use several threads.
+
+    That takes nodes that give out whole cores, and a request that comes to whole cores.
+    """
+    wanted = spec.tasks_per_core or spec.threads_per_core or 1
+    wanted = UNLIMITED if spec.hint == "multithread" else wanted
+    if wanted == 1 or spec.threads_per_core == 1 or len(spec.chunks) > 1 or spec.slots:
+        return 1
+    if named := config.cluster.index.called(spec.required_hosts):
+        hosts = [config.cluster.index.by_id[node_id] for node_id in named]
+    suitable = (h for h in hosts if h.topology and h.topology[-1] >= spec.threads_per_core)
+    threads = min(wanted, min((host.threads_per_cpu for host in suitable), default=1))
+    [task] = spec.chunks
+    if (task.ncpus or 1) > 1:
+        is_whole = not spec.tasks_per_core and (task.ncpus or 1) % threads == 0
+    else:
+        counts = task.count, spec.chunks_per_node or 0, spec.tasks_per_socket
+        is_whole = not any(count % threads for count in counts)
+        is_whole &= task.count // threads >= spec.node_count
+    return threads if is_whole else 1
 
 
 def _min_mem_per_core(hosts: list[Host]) -> int:

@@ -113,6 +113,9 @@ def _apply_fields(request: JobRequest, spec: JobSpec) -> None:
     if request.gpus is not None:
         spec.clear_gpus()
         spec.gpus_per_job = request.gpus
+        spec.gpu_type = spec.gpu_type if request.gpus else ""
+    if request.gpu_type:
+        spec.gpu_type, spec.gpu_mix = request.gpu_type, {}
     if request.memory:
         set_memory(spec, request.memory)
     if request.array:

@@ -197,6 +197,8 @@ class Scheduler:
         node_ids = None if Part.EVERYTHING in changes else changes.get(Part.NODES, set())
         self.node_manager.apply_config(config, node_ids)
         self.health_checker.apply_config(config, None if Part.SITE in changes else node_ids)
+        if config.cluster.mixed_gpus != old.cluster.mixed_gpus:  # They are resources of their own.
+            changes = {Part.EVERYTHING: set()}
         self.active_jobs.apply_config(config, changes, timezone.now())
         self.accounting.apply_config(old.cluster, config.cluster, changes)
         self.dispatcher.apply_config(config, changes)

@@ -1,12 +1,14 @@
 """The runs of tasks, what they used, and the events of a job's history."""
 
 import copy
+from collections import Counter
 from datetime import datetime
 from functools import cached_property
 
 from django.db import models
 
 from nodes.models import Node
+from scheduling.core import gpu_types
 from scheduling.core.size import Size
 from scheduling.dialects.base import NodeShare
 from scheduling.models.fields import OsTextField
@@ -110,6 +112,18 @@ class Attempt(models.Model):
             ngpus = part["amounts"].get("gpus", 0)
             shares.append(NodeShare(part["name"], part["cores"], mem_bytes, ngpus, part["chunks"]))
         return shares
+
+    def gpu_types_on(self, position: int) -> list[str]:
+        """Return the type of each of its GPUs on a node, in the order in which the job has them."""
+        amounts = self.placement[position]["amounts"]
+        typed = sorted(Counter(gpu_types.by_type(amounts)).elements())
+        return typed or [gpu_types.ANY] * amounts.get("gpus", 0)
+
+    @property
+    def gpus_by_type(self) -> dict[str, int]:
+        """How many GPUs of each type it holds on all of its nodes. Some may have no type."""
+        parts = (Counter(gpu_types.by_type(part["amounts"])) for part in self.placement)
+        return dict(sorted(sum(parts, Counter[str]()).items()))
 
     @cached_property
     def request(self) -> Job:

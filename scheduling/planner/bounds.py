@@ -108,8 +108,8 @@ def whole_node_size(node: NodeAvailability) -> Size:
     return Size(min(node.size[CPU_DIM], node.host.cores), node.size[MEM_DIM], node.size[GPU_DIM])
 
 
-def _node_type(node: NodeAvailability) -> tuple[Vector, int]:
-    return node.size, node.host.cores
+def _node_type(node: NodeAvailability) -> tuple[Vector, str]:
+    return node.size, node.host.kind
 
 
 def _max_nodes(

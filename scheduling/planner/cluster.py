@@ -13,7 +13,7 @@ from operator import itemgetter
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from scheduling.core import units
+from scheduling.core import gpu_types, units
 from scheduling.core.limit_types import LIMIT_TYPES, LimitType
 from scheduling.planner.host_index import HostIndex
 
@@ -30,7 +30,10 @@ INFINITE_SECONDS = 10**10  # How long a job with no walltime is taken to run.
 MAX_CACHE_ENTRIES = 20_000
 # The settings on which `Cluster.cache` depends, and the other values that depend on no more.
 _MATCHED_SETTINGS = {"hosts", "queues", "environments", "resources"}
-_DERIVED_FROM_HOSTS = ("index", "sizes", "scarcity", "scarcity_ranks", "kinds_by_size")
+_DERIVED_FROM_HOSTS = (
+    *("index", "sizes", "scarcity", "scarcity_ranks", "kinds_by_size"),
+    *("mixed_gpus", "dimensions", "gpu_dimensions"),
+)
 
 
 class Owner(NamedTuple):
@@ -55,6 +58,27 @@ class Host:
     jobs_per_core: int = 1  # `capacity` counts each core that many times.
     facts: Mapping[str, Any] = field(default_factory=dict)  # More for requirements to test.
     harvested: bool = False  # It is someone's workstation.
+    # Its sockets, the cores of each and their threads. None until the node has been reached.
+    topology: tuple[int, int, int] | None = None
+    threads_per_cpu: int = 1  # What a job gets with each of the cores in `capacity`.
+    gpu_types: Mapping[str, int] = field(default_factory=dict)  # Empty if they have no types.
+
+    @cached_property
+    def has_mixed_gpus(self) -> bool:
+        """Whether it has GPUs of several types, each of which is then in `capacity` too."""
+        return len(self.gpu_types) > 1
+
+    @cached_property
+    def gpu_labels(self) -> tuple[str, ...]:
+        """The names by which a job may ask for any of its GPUs, as if by their type."""
+        values = filter(None, map(self.attributes.get, gpu_types.RESOURCE_NAMES))
+        return tuple(sorted({*self.features, *values})) if self.capacity.get(GPUS) else ()
+
+    @cached_property
+    def kind(self) -> str:
+        """Nodes that agree in this, in their size and in what is free can take the same jobs."""
+        cores = self.cores, self.topology, self.threads_per_cpu
+        return repr((cores, self.gpu_types, self.gpu_labels))
 
     @cached_property
     def cores(self) -> int:
@@ -273,7 +297,19 @@ class Cluster:
     @cached_property
     def dimensions(self) -> tuple[str, ...]:
         """The resource that each position of a `Vector` stands for."""
-        return (CPUS, MEM, GPUS, *(name for name, r in self.resources.items() if r.is_consumed))
+        own = (name for name, rule in self.resources.items() if rule.is_consumed)
+        types = sorted({name for counts in self.mixed_gpus.values() for name in counts})
+        return (CPUS, MEM, GPUS, *own, *(gpu_types.PREFIX + name for name in types))
+
+    @cached_property
+    def mixed_gpus(self) -> dict[int, Mapping[str, int]]:
+        """The GPUs by type of each node that has several types. See gpu_choice.py."""
+        return {host.id: host.gpu_types for host in self.hosts if host.has_mixed_gpus}
+
+    @cached_property
+    def gpu_dimensions(self) -> dict[str, int]:
+        """The position in a `Vector` of each type that such a node has."""
+        return gpu_types.by_type({name: n for n, name in enumerate(self.dimensions)})
 
     @cached_property
     def pools(self) -> dict[str, int]:
@@ -302,7 +338,7 @@ class Cluster:
     @cached_property
     def kinds_by_size(self) -> list[tuple[Host, Vector]]:
         """One node of each size, with that size."""
-        kinds = {(self.sizes[host.id], host.cores): host for host in self.hosts}
+        kinds = {(self.sizes[host.id], host.kind): host for host in self.hosts}
         return [(host, size) for (size, _), host in kinds.items()]
 
     @cached_property
@@ -400,8 +436,13 @@ class Cluster:
     def describe(self, amounts: Amounts) -> str:
         """Return a phrase such as '4 cores and 8 GB of memory'."""
         parts = []
+        typed = sum(gpu_types.by_type(amounts).values())
         for name, amount in amounts.items():
-            if name in (CPUS, GPUS):
+            if name.startswith(gpu_types.PREFIX):
+                parts.append(units.format_count(amount, f"{name[len(gpu_types.PREFIX) :]} GPU"))
+            elif name == GPUS and typed:
+                parts += [units.format_count(amount - typed, "GPU")] if amount > typed else []
+            elif name in (CPUS, GPUS):
                 parts.append(units.format_count(amount, "core" if name == CPUS else "GPU"))
             elif name == MEM or self.resources[name].kind == "size":
                 parts.append(f"{units.format_size(amount)} of {'memory' if name == MEM else name}")

@@ -74,7 +74,7 @@ class HostIndex:
 
     @cached_property
     def by_properties(self) -> list[list["Host"]]:
-        """The nodes, in groups that have the same architecture, features and attributes."""
+        """The nodes, in groups that have the same kind of hardware, features and attributes."""
         return self._grouped(_properties)
 
     @cached_property
@@ -94,7 +94,8 @@ class HostIndex:
 
 
 def _properties(host: "Host") -> Hashable:
-    return host.harvested, host.arch, host.features, frozenset(host.attributes.items())
+    hardware = host.topology, host.threads_per_cpu, tuple(host.gpu_types)
+    return host.harvested, host.arch, hardware, host.features, frozenset(host.attributes.items())
 
 
 def _all_but_names(host: "Host") -> Hashable:

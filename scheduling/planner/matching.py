@@ -8,10 +8,20 @@ from itertools import compress
 from operator import add
 from typing import NamedTuple
 
-from scheduling.core import requirements
+from scheduling.core import gpu_types, requirements
 from scheduling.core.size import Size
-from scheduling.planner.cluster import CPU_DIM, FIRST_CUSTOM_DIM, MEM, Amounts, Cluster, Host
-from scheduling.planner.resource_request import ResourceRequest
+from scheduling.planner.cluster import (
+    CPU_DIM,
+    FIRST_CUSTOM_DIM,
+    GPU_DIM,
+    GPUS,
+    MEM,
+    Amounts,
+    Cluster,
+    Host,
+    Vector,
+)
+from scheduling.planner.resource_request import Items, ResourceRequest
 
 # Each architecture as uname, Debian and the Grid Engines spell it.
 _ARCHITECTURES = {
@@ -32,6 +42,7 @@ ATTRIBUTES = {
 ATTRIBUTE_NAMES = {*ATTRIBUTES, "hostname", "gpus", "swap_total"}
 _MAX_LISTED_HOSTS = 16  # A request for more named nodes marks the others as left out.
 _MAX_NAMES_SHOWN = 10
+_TOPOLOGY_WORDS = ("sockets", "cores on each socket", "threads on each core")
 
 
 class CandidateQueue(NamedTuple):
@@ -72,6 +83,28 @@ class CandidateQueue(NamedTuple):
         return self._replace(all_hosts=kept, all_ids=ids, left_out=0)
 
 
+def _untyped_vector(cluster: Cluster, amounts: Amounts) -> Vector:
+    """Leave out the types of GPU, since which a job gets depends on the node."""
+    vector = cluster.vector(amounts)
+    types = len(cluster.gpu_dimensions)
+    return vector[:-types] + (0,) * types if types else vector
+
+
+def _wanted_gpus(items: Items) -> dict[str, int]:
+    typed = gpu_types.by_type(amounts := dict(items))
+    untyped = amounts.get(GPUS, 0) - sum(typed.values())
+    return {**typed, gpu_types.ANY: untyped} if untyped else typed
+
+
+class WantedGpus(NamedTuple):
+    """The GPUs of a request's parts, by the types that it names. See gpu_choice.py."""
+
+    chunks: list[dict[str, int]]
+    each_node: dict[str, int]
+    first_node: dict[str, int]
+    types: frozenset[str]  # All of those.
+
+
 class ResolvedRequest:
     """A request as vectors of one cluster's resources, with the queues and nodes that suit it.
 
@@ -91,18 +124,24 @@ class ResolvedRequest:
         called = cluster.index.called
         self.required_ids = tuple(called([name]) for name in request.required_hosts)
         self.chunk_ids = tuple(called([c.host]) if c.host else None for c in request.chunks)
-        self.chunks = [cluster.vector(dict(chunk.amounts)) for chunk in request.chunks]
+        self.chunks = [_untyped_vector(cluster, dict(chunk.amounts)) for chunk in request.chunks]
         self.copies = [chunk.copies for chunk in request.chunks]
         # Placement takes the chunks that name a node first, and then the largest.
         keys = [(c.host, v) for c, v in zip(request.chunks, self.chunks, strict=True)]
         self.chunk_order = sorted(range(len(keys)), key=keys.__getitem__)[::-1]
         # What a node gives beside its chunks.
-        self.per_node = cluster.vector(dict(request.each_node))
-        first_node_extra = cluster.vector(dict(request.first_node))
+        self.per_node = _untyped_vector(cluster, dict(request.each_node))
+        first_node_extra = _untyped_vector(cluster, dict(request.first_node))
         self.on_first_node = tuple(map(add, self.per_node, first_node_extra))
 
         total = request.total()
-        self.total = cluster.vector(total)
+        self.total = _untyped_vector(cluster, total)
+        self.gpu_dimensions = cluster.gpu_dimensions
+        self.gpus: WantedGpus | None = None  # It stays None if their number is all that matters.
+        if self.total[GPU_DIM] and (self.gpu_dimensions or gpu_types.by_type(total)):
+            parts = [_wanted_gpus(chunk.amounts) for chunk in request.chunks]
+            fixed = _wanted_gpus(request.each_node), _wanted_gpus(request.first_node)
+            self.gpus = WantedGpus(parts, *fixed, frozenset[str]().union(*parts, *fixed))
         self.size = Size(*self.total[:FIRST_CUSTOM_DIM])
         self.cpus = self.total[CPU_DIM]
         self.is_pooled = any(total[name] for name in cluster.pools)
@@ -115,6 +154,12 @@ class ResolvedRequest:
         queue = cluster.queues.get(candidates[0].queue) if candidates else None
         self.is_urgent = queue.urgent if queue else False
         self.queue_priority = queue.priority if queue else 0
+
+    def max_chunks_on(self, host: Host) -> int:
+        request = self.request
+        if request.chunks_per_socket and host.topology:
+            return min(request.chunks_per_node, request.chunks_per_socket * host.topology[0])
+        return request.chunks_per_node
 
 
 def resolve(cluster: Cluster, request: ResourceRequest) -> ResolvedRequest:
@@ -273,13 +318,22 @@ def _mismatch(host: Host, request: ResourceRequest) -> str:
         return "room for a job without --harvest, or that is not rerunnable: they are workstations"
     if request.features and not any(wanted <= host.features for wanted in request.features):
         return "the features " + " or ".join("&".join(sorted(f)) for f in request.features[:5])
+    for least, has_now, words in zip(
+        request.topology, host.topology or (), _TOPOLOGY_WORDS, strict=False
+    ):
+        if has_now < least:
+            return f"{least} {words}"
+    if host.threads_per_cpu < request.threads_per_cpu:
+        return f"whole cores of {request.threads_per_cpu} threads to give"
     if request.arch and host.arch:
         names = (host.arch, "linux", f"lx-{host.arch}", *_ARCHITECTURES.get(host.arch, ()))
         if not any(fnmatchcase(n, pattern) for n in names for pattern in request.arch.split("|")):
             return f"the architecture {request.arch}"
     for name, wanted in request.attributes:
         has = host.attributes.get(name, "False" if wanted in ("True", "False") else "")
-        if not any(fnmatchcase(has, pattern) for pattern in wanted.split("|")):
+        # A node with no value for a site's own `gpu_type` has the types of its GPUs.
+        values = (has, *(host.gpu_types if name in gpu_types.RESOURCE_NAMES and not has else ()))
+        if not any(fnmatchcase(each, pattern) for each in values for pattern in wanted.split("|")):
             return f"{name}={wanted}"
     if request.requirements:
         test, names_used = requirements.parse(request.requirements)

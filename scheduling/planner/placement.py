@@ -1,12 +1,14 @@
 """Places one request on the nodes' free resources, using as few nodes as its rules allow."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, islice
 from operator import ge, sub
 from typing import NamedTuple
 
+from scheduling.core.gpu_types import ANY
 from scheduling.core.size import Size
+from scheduling.planner import gpu_choice
 from scheduling.planner.cluster import CPU_DIM, GPU_DIM, MEM_DIM, UNLIMITED, Cluster, Host, Vector
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 
@@ -138,7 +140,7 @@ def _until_enough(
             idle = (NodeAvailability(host, size, size) for host, size in resolved.kinds_by_size)
             most = max(1, *(_fill(resolved, each, wanted, fixed_slots)[0] for each in idle))
             needed = max(request.min_nodes, -(-wanted[0] // most))
-        key = (node.free, node.size, node.host.cores)
+        key = (node.free, node.size, node.host.kind)
         if key not in counts:
             counts[key] = _fill(resolved, node, wanted, fixed_slots)[0]
         if resolved.scarcity.get(node.host.id, 0) > resolved.least_scarcity:
@@ -204,7 +206,7 @@ def _spread(
 
     def copies_taken(node: NodeAvailability) -> int:
         host = node.host
-        key = host.id if host.id in named_by_chunks else (node.free, node.size, host.cores)
+        key = host.id if host.id in named_by_chunks else (node.free, node.size, host.kind)
         if key not in counts:
             counts[key] = sum(_fill(resolved, node, wanted, fixed_slots))
         return counts[key]
@@ -299,7 +301,7 @@ def _fill(
     if min(left) < 0:
         return copies
     left[CPU_DIM] = min(left[CPU_DIM], host.cores)  # A job never shares a core with itself.
-    max_copies = min(max_copies, request.chunks_per_node, fixed_slots or UNLIMITED)
+    max_copies = min(max_copies, resolved.max_chunks_on(host), fixed_slots or UNLIMITED)
     for position in resolved.chunk_order:
         if not wanted[position]:
             continue
@@ -307,12 +309,38 @@ def _fill(
         if (ids is None or host.id in ids) and all(map(ge, left, chunk)):
             fit = min([has // needs for has, needs in zip(left, chunk, strict=True) if needs])
             count = copies[position] = max(0, min(fit, wanted[position], max_copies))
+            if resolved.gpus:
+                count = _reduce_to_free_gpus(resolved, node, copies, position, is_first)
             if len(wanted) > 1:
                 max_copies -= count
                 left = [has - needs * count for has, needs in zip(left, chunk, strict=True)]
                 if max_copies <= 0 or not all(map(ge, left, resolved.smallest_chunk)):
                     break
     return copies if sum(copies) >= fixed_slots else [0] * len(wanted)
+
+
+def _choose_gpus(
+    resolved: ResolvedRequest, node: NodeAvailability, copies: Copies, is_first: bool, more: int = 0
+) -> Counter[str] | None:
+    """Choose the types of GPU for these copies, and for `more` GPUs of any type."""
+    wanted = Counter({ANY: more})
+    if gpus := resolved.gpus:
+        wanted.update(gpus.each_node)
+        wanted.update(gpus.first_node if is_first else {})
+        for count, chunk in compress(zip(copies, gpus.chunks, strict=True), copies):
+            wanted.update({name: count * each for name, each in chunk.items()})
+    free = gpu_choice.free_by_type(node.host, node.free, resolved.gpu_dimensions)
+    return gpu_choice.choose(node.host, free, wanted)
+
+
+def _reduce_to_free_gpus(
+    resolved: ResolvedRequest, node: NodeAvailability, copies: Copies, position: int, is_first: bool
+) -> int:
+    """Lower one chunk's copies until the node has GPUs of the right types, and return them."""
+    step = 1 if resolved.chunks[position][GPU_DIM] else copies[position]
+    while copies[position] and _choose_gpus(resolved, node, copies, is_first) is None:
+        copies[position] -= step
+    return copies[position]
 
 
 def _assign(
@@ -326,6 +354,14 @@ def _assign(
         taken_whole = (CPU_DIM, MEM_DIM, GPU_DIM)
     elif resolved.request.all_memory:
         taken_whole = (MEM_DIM,)
+    asked_gpus = amounts[GPU_DIM]
     for dimension in taken_whole:
         amounts[dimension] = max(node.free[dimension], amounts[dimension])
+    if amounts[GPU_DIM] and node.host.has_mixed_gpus:
+        free = gpu_choice.free_by_type(node.host, node.free, resolved.gpu_dimensions)
+        amounts[GPU_DIM] = min(amounts[GPU_DIM], sum(free.values()))
+        chosen = _choose_gpus(resolved, node, copies, is_first, amounts[GPU_DIM] - asked_gpus)
+        assert chosen is not None
+        for name, count in chosen.items():
+            amounts[resolved.gpu_dimensions[name]] = count
     return NodeAssignment(node.host, copies, tuple(amounts))

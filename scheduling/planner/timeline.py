@@ -19,7 +19,8 @@ from itertools import accumulate, groupby
 from operator import add, itemgetter, neg, sub
 from typing import Any, TypeVar
 
-from scheduling.planner.cluster import CPU_DIM, MEM_DIM, UNLIMITED, Host, Vector
+from scheduling.planner import gpu_choice
+from scheduling.planner.cluster import CPU_DIM, GPU_DIM, MEM_DIM, UNLIMITED, Host, Vector
 from scheduling.planner.matching import ResolvedRequest
 
 # A time, whether resources are taken then, and the change to what is free. Of events at the same
@@ -153,6 +154,9 @@ class Timeline:
             position += len(list(equal))
         if self.takes and len(levels) > 1:
             levels = _lowest_over(levels, length)
+        if resolved.gpus and self.host.has_mixed_gpus:
+            # A job keeps the same GPUs throughout, so it may come to fit while no count changes.
+            levels = _repeated_at(levels, (time for time, takes, _ in self.events if not takes))
         _, first_count = levels[0]
         if not first_count:
             del levels[0]
@@ -173,12 +177,14 @@ class Timeline:
         chunk = resolved.chunks[0] if len(resolved.chunks) == 1 and not whole else None
         max_cores = min(resolved.cpus, self.host.cores)
         if chunk:
-            max_cores = min(max_cores // chunk[CPU_DIM], request.chunks_per_node) * chunk[CPU_DIM]
+            max_cores = min(max_cores // chunk[CPU_DIM], resolved.max_chunks_on(self.host))
+            max_cores *= chunk[CPU_DIM]
         usable = [max_cores] * len(self.times)
         for dimension, needed in enumerate(minimum):
             if not needed:
                 continue
-            pairs = zip(usable, self._column(dimension), strict=True)
+            column = self._gpu_column(resolved) if dimension == GPU_DIM else self._column(dimension)
+            pairs = zip(usable, column, strict=True)
             if chunk and chunk[dimension]:
                 per_node, per_chunk = resolved.per_node[dimension], chunk[dimension]
                 chunk_cores = chunk[CPU_DIM]
@@ -194,6 +200,29 @@ class Timeline:
             return usable
         pairs = zip(usable, self._column(CPU_DIM), strict=True)
         return [min(cores, max(free, 0)) for cores, free in pairs]
+
+    def _gpu_column(self, resolved: ResolvedRequest) -> list[int]:
+        """Return, from each of `times` on, how many GPUs are free that the request could use."""
+        if not resolved.gpus:
+            return self._column(GPU_DIM)
+        wanted = resolved.gpus.types
+        types = {name for each in wanted for name in gpu_choice.suitable_types(self.host, each)}
+        if not types:
+            return [0] * len(self.times)
+        if not self.host.has_mixed_gpus:
+            return self._column(GPU_DIM)
+        columns = [self._column(resolved.gpu_dimensions[name]) for name in types]
+        return [
+            min(total, sum(max(count, 0) for count in counts))
+            for total, *counts in zip(self._column(GPU_DIM), *columns, strict=True)
+        ]
+
+
+def _repeated_at(levels: list[tuple[int, int]], times: Iterable[int]) -> list[tuple[int, int]]:
+    """Give a step function a step at each of these times too, unless it is 0 then."""
+    starts = [time for time, _ in levels]
+    more = ((time, levels[bisect_right(starts, time) - 1][1]) for time in times)
+    return sorted({*levels, *(step for step in more if step[1])})
 
 
 def _lowest_over(levels: list[tuple[int, int]], length: int) -> list[tuple[int, int]]:

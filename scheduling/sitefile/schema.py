@@ -30,6 +30,10 @@ def _lower(value: object) -> object:
     return str(value).lower() if type(value) in (str, int) else value
 
 
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 def _parse_days(value: object) -> object:
     if isinstance(value, str) and "".join(value.lower().split()) != "forever":
         raise ValueError('expected a number of days, without quotes, or "forever"')
@@ -146,9 +150,11 @@ class NodeTable(Named):
     spool: str | None = None
     scratch: str | None = None
     cpus: int | None = None
+    count_threads: bool | None = None
     mem_bytes: Size | None = Field(None, alias="mem")
     gpus: int | None = None
     gpu_devices: list[str] | None = None
+    gpu_types: Annotated[list[str], BeforeValidator(_as_list)] | None = None
     shared_files: bool | None = None
     submit_host: bool | None = None
     jobs_per_core: int | None = None

@@ -11,8 +11,8 @@ import pytest
 
 from nodes.ssh.agent_package import agent_archive
 from tests.agent import cgroup_checks, transparent_checkpoints
-from tests.agent.test_gpus import add_card
 from tests.support.guest_vm import TIMEOUT_SECONDS, GuestVm
+from tests.support.hardware import add_card
 from tests.support.site import ENDED, Shell
 from tests.support.waiting import until
 

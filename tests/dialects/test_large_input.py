@@ -103,7 +103,6 @@ def test_too_many_options_or_items_are_refused_before_they_are_parsed(monkeypatc
     ("dialect", "words"),
     [
         (SLURM, ["-C", "(a|b)&" * 9 + "&".join("c" * 100)]),
-        (SLURM, ["--gpus=a:1"] * 1001),
         (PBS, ["-l", "nodes=1" + ":fast" * 1001]),
     ],
 )

@@ -1,81 +1,67 @@
 """Assigning the node's CPUs and GPUs to attempts.
 
-The scheduler decides only how many an attempt gets. The choice of which ones is made here, and is
-stored in the attempt's claim so that a new daemon can rebuild this state.
+The scheduler decides only how many an attempt gets, and of which types its GPUs are. The choice of
+which ones is made here, and is stored in the attempt's claim so that a new daemon can rebuild this
+state. core_selection.py and gpu_selection.py have the rules.
 """
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 
-from ..host import gpus
+from ..host import topology
 from ..protocol import LaunchRequest, Message
+from . import core_selection
+from .gpu_selection import NodeGpus
 
 
 class CpuGpuAllocator:
     """Tracks which CPUs and GPUs the running attempts hold."""
 
-    def __init__(self, denies_devices: bool) -> None:
+    def __init__(self, denies_devices: bool, cores: list[topology.Core] | None = None) -> None:
         self._denies_devices = denies_devices
-        self._attempts_per_cpu = Counter(dict.fromkeys(sorted(os.sched_getaffinity(0)), 0))
+        self._cores = cores or topology.discover()
+        self._attempts_per_cpu = Counter({cpu: 0 for core in self._cores for cpu in core.cpus})
         self._cpus: dict[int, list[int]] = {}
         self._lent: set[int] = set()
         self._gpus: dict[int, list[int]] = {}
 
     def choose(self, request: LaunchRequest) -> Message:
-        """Choose the least used CPUs, and free GPUs. Returns them as entries for the claim."""
-        least_used_first = sorted(self._attempts_per_cpu, key=self._attempts_per_cpu.__getitem__)
-        cpus = sorted(least_used_first[: request["ncpus"]])
-        # A slot is the CPUs of one of the job's cores, which is what a step asks for.
-        claim = {"cpus": cpus, "slots": [[cpu] for cpu in cpus]}
-        if not request["node_gpus"]:
-            return {**claim, "gpu_numbers": [], "gpus": "", "cuda_devices": "", "denied": []}
-        return {**claim, **self._choose_gpus(request)}
+        """Choose free GPUs, and the least used CPUs near them. Returns entries for the claim."""
+        node_cpus = request.get("node_cpus", len(self._attempts_per_cpu))
+        wanted = core_selection.Wanted(
+            request["ncpus"],
+            counts_threads=max(node_cpus, request["ncpus"]) > len(self._cores),
+            one_thread=request.get("one_thread", False),
+            spreads=request.get("spreads_cpus", False),
+            per_socket=request.get("cpus_per_socket", 0),
+        )
+        claim: Message = {"gpu_numbers": [], "gpus": "", "cuda_devices": "", "denied": []}
+        if request["node_gpus"]:
+            node_gpus = NodeGpus(request)
+            taken = {number for numbers in self._gpus.values() for number in numbers}
+            free = [number for number in range(request["node_gpus"]) if number not in taken]
+            sockets = {core.numa_node: core.socket for core in self._cores}
+            chosen = node_gpus.choose(free, self._free_cpus(wanted.counts_threads), sockets)
+            claim = node_gpus.claim(chosen, self._denies_devices)
+            wanted = wanted._replace(
+                near=[node for node in claim["gpu_numa_nodes"] if node in sockets],
+                avoided={node_gpus.numa_node(number) for number in free if number not in chosen},
+            )
+        lent = {cpu for attempt in self._lent for cpu in self._cpus[attempt]}
+        units = core_selection.choose(self._cores, self._attempts_per_cpu, lent, wanted)
+        # A slot is the threads of one of the job's CPUs, which is what a step asks for.
+        parts = request.get("cpus_per_core", 1)
+        slots = [list(u.cpus[n::parts] or u.cpus) for u in units for n in range(parts)]
+        return {**claim, "cpus": sorted(cpu for unit in units for cpu in unit.cpus), "slots": slots}
 
-    def _choose_gpus(self, request: LaunchRequest) -> Message:
-        cards = gpus.discover()
-        devices = request["gpu_devices"] or [card.device for card in cards]
-        taken = {number for numbers in self._gpus.values() for number in numbers}
-        free = [number for number in range(request["node_gpus"]) if number not in taken]
-        chosen = free[: request["ngpus"]]
-        # Prologs and epilogs get UUIDs: outside the job, CUDA's numbers are different.
-        uuids = {card.device: card.uuid for card in cards}
-        names = []
-        for number in chosen:
-            uuid = uuids.get(devices[number]) if number < len(devices) else None
-            names.append(uuid or str(number))
-        denied = [device for number, device in enumerate(devices) if number not in chosen]
-        if uuids.keys() >= set(devices):  # The site may have listed only some of the cards.
-            denied += [device for device in uuids if device not in devices]
-        claim: Message = {
-            "gpu_numbers": chosen,
-            "gpus": ",".join(names),
-            "denied": denied,
-            "cuda_devices": ",".join(map(str, self._cuda_numbers(chosen, devices, list(uuids)))),
-        }
-        if self._denies_devices and all(number < len(devices) for number in chosen):
-            claim["gpu_files"] = [[devices[number]] for number in chosen]  # For confining steps.
-        if len(chosen) < request["ngpus"]:
-            claim["fault"] = "its GPUs are held by processes that have not ended"
-        return claim
-
-    def _cuda_numbers(self, chosen: list[int], devices: list[str], cards: list[str]) -> list[int]:
-        """Return the values for CUDA_VISIBLE_DEVICES. `cards` is in PCI bus order.
-
-        CUDA numbers the cards that a process can open from 0.
-        """
-        if any(n >= len(devices) for n in chosen):
-            return chosen
-        if self._denies_devices:
-            return list(range(len(chosen)))
-        wanted = {os.path.realpath(devices[n]) for n in chosen}
-        # A container may have only some of the driver's cards. On other nodes, the cards' device
-        # files may not exist yet.
-        for visible in ([card for card in cards if os.access(card, os.R_OK)], cards):
-            if wanted.issubset(visible):
-                return sorted(map(visible.index, wanted))
-        return chosen
+    def _free_cpus(self, counts_threads: bool) -> Counter[int]:
+        """Count the CPUs of the cores that no attempt has, by NUMA node."""
+        free: Counter[int] = Counter()
+        for core in self._cores:
+            if not any(map(self._attempts_per_cpu.get, core.cpus)):
+                free[core.numa_node] += len(core.cpus) if counts_threads else 1
+        return free
 
     def reserve(self, attempt: int, claim: Message) -> None:
         """Mark the CPUs and GPUs of a claim as in use."""

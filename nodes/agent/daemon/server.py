@@ -21,7 +21,7 @@ from typing import cast
 
 from .. import confinement
 from ..checkpoints import criu
-from ..host import disk_space, facts
+from ..host import disk_space, facts, mig
 from ..job import fencing, setup_lock, shepherd
 from ..job.failed_stageout import Sweeper
 from ..job.shepherd_pool import Assignment, ShepherdPool
@@ -74,6 +74,8 @@ class Daemon(ControllerConnections):
         self.step_reports = StepReports(spool)
         self.shepherd_pool = ShepherdPool()
         self.allocator = CpuGpuAllocator(self.cgroup_backend.denies_devices)
+        self.reported_instances: tuple[mig.Instance, ...] = ()
+        self.has_outdated_facts = False
         self.sweeper = Sweeper(spool.path, self._run_in_child)
         self.workstation: WorkstationActivity | None = None  # Set only on a workstation.
         with contextlib.suppress(FileExistsError):
@@ -139,6 +141,8 @@ class Daemon(ControllerConnections):
                 self._give_up_if_in_setup(attempt, result)
             for link in list(self.links):
                 self._service_link(link)
+            if self.leader and self.has_outdated_facts:  # Its next link gets the new ones.
+                self._drop(self.leader)
             self._remove_forgotten()
             self.payloads.remove_expired()
             self.sweeper.poll()
@@ -182,6 +186,7 @@ class Daemon(ControllerConnections):
         # A full disk must not keep the controller from reaching the running jobs.
         with contextlib.suppress(OSError):
             self._save_identity()
+        self.reported_instances, self.has_outdated_facts = mig.instances(), False
         node_facts = {
             **facts.hardware(),
             **facts.load(),
@@ -215,6 +220,7 @@ class Daemon(ControllerConnections):
         kind = message["type"]
         if kind == "ping":
             self._send({"type": "pong", "facts": facts.load()})
+            self.has_outdated_facts = mig.instances() != self.reported_instances
             fencing.record_contact(self.spool.path)
         elif kind == "start":
             self._start(cast(LaunchRequest, message))

@@ -6,7 +6,7 @@ import os
 import sys
 
 from ..protocol import Message
-from . import gpus
+from . import gpus, mig, topology
 
 
 def _read_meminfo() -> dict[str, int]:
@@ -18,17 +18,21 @@ def hardware() -> Message:
     """Return the facts that are sent once for each link, in `welcome`."""
     system = os.uname()
     memory = _read_meminfo()
+    mig.names.cache_clear()  # In case nvidia-smi failed before.
     cards = gpus.discover()
     return {
         "hostname": system.nodename,
         "address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]),  # This node's own.
         "arch": system.machine,
         "kernel": system.release,
-        "cpus": len(os.sched_getaffinity(0)),
+        **topology.summary(topology.discover()),
         "mem_total": memory["MemTotal"],
         "swap_total": memory["SwapTotal"],
         "gpus": len(cards),
         "gpu_models": [card.model for card in cards],
+        "gpu_types": [card.type for card in cards],
+        "gpu_devices": [card.device for card in cards],
+        "gpu_numa_nodes": [card.numa_node for card in cards],
         "python": ".".join(map(str, sys.version_info[:3])),
     }
 

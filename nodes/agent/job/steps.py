@@ -228,7 +228,8 @@ def _cuda_names(job_names: list[str], gpus: list[int]) -> list[str]:
 
     CUDA numbers the cards that a process can open from 0. A name that is no number stays.
     """
-    positions = {gpu: str(position) for position, gpu in enumerate(sorted(gpus))}
+    numbered = sorted((int(job_names[gpu]), gpu) for gpu in gpus if job_names[gpu].isdigit())
+    positions = {gpu: str(position) for position, (_, gpu) in enumerate(numbered)}
     return [
         positions.get(gpu, "") if name.isdigit() else name for gpu, name in enumerate(job_names)
     ]

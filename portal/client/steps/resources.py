@@ -29,9 +29,9 @@ class NodeResources:
             raise binding.BindingError(answer["problem"])
         slots = answer.get("slots") or [[cpu] for cpu in sorted(os.sched_getaffinity(0))]
         self._binder = binding.CpuBinder(request, slots, request["node_cores"])
-        self._numa_nodes = answer.get("gpu_numa_nodes", [])
         self._gpu_numbers = _items(node_environment.get("FAIRWAY_JOB_GPU_NUMBERS", ""))
         self._gpus = part["gpus"] if request["has_own_gpus"] else [*range(len(self._gpu_numbers))]
+        self._gpu_binder = binding.GpuBinder(self._gpus, answer.get("gpu_numa_nodes", []))
         # CUDA's name for each of the job's GPUs. It changes if the step cannot open them all.
         self._cuda_names = answer.get("cuda_names") or _items(
             node_environment.get("CUDA_VISIBLE_DEVICES", "")
@@ -58,9 +58,7 @@ class NodeResources:
             granted = self._request["part"]["tasks"][local_id]["gpus"]
             own = granted if program["asks_for_gpus"] else self._gpus
             near = cpus or self._binder.allowed
-            gpus = binding.gpus_of(
-                local_id, own, program["gpu_binding"], self._gpus, near, self._numa_nodes
-            )
+            gpus = self._gpu_binder.gpus_of(local_id, own, program["gpu_binding"], near)
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._cuda_names[gpu] for gpu in gpus)
             variables["SLURM_GPUS_ON_NODE"] = str(len(self._gpus))
         if self._callers_gpus is not None and not program["gpu_binding"]["kind"]:

@@ -12,6 +12,7 @@ from nodes.models import Node
 from portal.commands.common import chunks
 from portal.server import served_request
 from scheduling.cluster import occupancy
+from scheduling.core import gpu_types
 from scheduling.core.errors import printable
 from scheduling.core.states import ACTIVE
 from scheduling.models import Attempt
@@ -101,6 +102,20 @@ class NodeUsage:
     @property
     def cpus(self) -> int:
         return self.node.schedulable_cpus
+
+    @property
+    def topology(self) -> tuple[int, int, int]:
+        """Its sockets, the cores of each and their threads. Until it reports, a CPU is a socket."""
+        return self.node.topology or (self.cpus, 1, 1)
+
+    @property
+    def gpus_by_type(self) -> dict[str, tuple[int, int]]:
+        """For each type of GPU, how many the node has and how many of those jobs hold."""
+        counts = self.node.gpus_by_type
+        return {
+            name: (count, self.used[gpu_types.PREFIX + name if len(counts) > 1 else "gpus"])
+            for name, count in counts.items()
+        }
 
     @property
     def mem_bytes(self) -> int:

@@ -26,6 +26,7 @@ OPTIONS = OptionTable(
     Option("--version", help="Print the version."),
     Option("--help", help="Print this text."),
 )
+_TOPOLOGY = ("sockets", "cores_per_socket", "threads_per_core")
 
 
 def run(call: Call) -> int:
@@ -76,12 +77,12 @@ def _comment(usage: NodeUsage) -> str:
 
 
 def _attributes(usage: NodeUsage, call: Call) -> Attributes:
-    node = usage.node
+    node, gpus = usage.node, usage.gpus_by_type
     attributes = {
         "Mom": node.facts.get("hostname", node.name),
         "ntype": "PBS",
         "state": _state(usage),
-        "pcpus": usage.cpus,
+        "pcpus": max(node.facts.get("cpus", 0) if node.topology else 0, usage.cpus),
         "jobs": [ids.task_id(attempt.task, call) for attempt in usage.attempts],
         "resources_available": {
             "arch": "linux",
@@ -89,6 +90,9 @@ def _attributes(usage: NodeUsage, call: Call) -> Attributes:
             "mem": f"{usage.mem_bytes // 1024}kb",
             "ncpus": usage.cpus,
             "ngpus": node.total_gpus,
+            **{f"ngpus_{name}": count for name, (count, _) in gpus.items()},
+            **({"gpu_type": ",".join(gpus)} if gpus else {}),
+            **dict(zip(_TOPOLOGY, node.topology or (), strict=False)),
             "vnode": node.name,
             **({"feature": ",".join(node.features)} if node.features else {}),
             **node.resources,
@@ -97,6 +101,7 @@ def _attributes(usage: NodeUsage, call: Call) -> Attributes:
             "mem": f"{usage.used['mem'] // 1024}kb",
             "ncpus": usage.used["cpus"],
             "ngpus": usage.used["gpus"],
+            **{f"ngpus_{name}": used for name, (_, used) in gpus.items()},
         },
         "comment": _comment(usage),
         "sharing": "default_shared",

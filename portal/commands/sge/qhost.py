@@ -83,6 +83,8 @@ def _values(usage: NodeUsage) -> list[str]:
     facts = usage.node.facts
     total = formatting.size(usage.mem_bytes)
     cores = [str(usage.cpus), "-", str(usage.cpus), str(usage.cpus)]
+    if usage.node.topology:
+        cores[1:] = (str(facts[name]) for name in ("sockets", "cores", "cpus"))
     if usage.load is None:
         return [*cores, "-", total, "-", "-", "-"]
     swap = facts["swap_total"]

@@ -22,6 +22,7 @@ FULL_FORMAT_OPTIONS = (
 )  # The options that put jobs under their queue instances.
 _HEADING = "queuename                      qtype resv/used/tot. load_avg arch          states"
 _PENDING = " - PENDING JOBS" * 5
+_TOPOLOGY = {"m_socket": "sockets", "m_core": "cores", "m_thread": "cpus"}  # The facts for these.
 
 
 class QueueInstance(NamedTuple):
@@ -72,7 +73,7 @@ def resources(usage: NodeUsage) -> dict[str, object]:
     The prefix is hl for a load value, hc for what is left of a consumable, and hf for a fixed
     value.
     """
-    facts = usage.node.facts
+    facts, gpus = usage.node.facts, usage.gpus_by_type
     sizes = {"mem_free": facts.get("mem_free", 0), "swap_free": facts.get("swap_free", 0)}
     sizes["virtual_free"] = sum(sizes.values())
     sizes |= {"mem_total": usage.mem_bytes, "swap_total": facts.get("swap_total", 0)}
@@ -85,6 +86,9 @@ def resources(usage: NodeUsage) -> dict[str, object]:
         "hc:slots": usage.cpus - usage.used["cpus"],
         "hc:memory": formatting.size(usage.mem_bytes - usage.used["mem"], 3),
         "hc:gpus": usage.node.total_gpus - usage.used["gpus"],
+        **{f"hc:gpus_{name}": count - used for name, (count, used) in gpus.items()},
+        **({"hf:gpu_type": ",".join(gpus)} if gpus else {}),
+        **{f"hl:{name}": facts[fact] for name, fact in _TOPOLOGY.items() if usage.node.topology},
         "hf:hostname": usage.node.name,
         **{f"hf:{name}": value for name, value in usage.node.resources.items()},
     }

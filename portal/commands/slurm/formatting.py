@@ -34,6 +34,12 @@ def timestamp(call: Call, when: datetime | None, otherwise: str = "N/A") -> str:
     return f"{call.local_time(when):%FT%T}" if when else otherwise
 
 
+def gpu_tres(total: int, by_type: dict[str, int]) -> str:
+    """Return the end of a list of TRES: `,gres/gpu=2,gres/gpu:a100=2`."""
+    counts = {"": total, **{f":{name}": count for name, count in by_type.items()}}
+    return "".join(f",gres/gpu{name}={count}" for name, count in counts.items() if count)
+
+
 def size(number: int) -> str:
     """Write a number of bytes as `500M` or `4G`, rounded up to whole megabytes."""
     megabytes = -(-number // units.MB)

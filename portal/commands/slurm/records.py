@@ -17,6 +17,7 @@ from portal.commands.common.call import Call
 from portal.commands.common.pending_rows import ListedJob, ListedTask
 from portal.commands.slurm import formatting
 from scheduling import privacy
+from scheduling.core import gpu_types
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.size import Size
 from scheduling.core.states import ACTIVE, State
@@ -299,12 +300,28 @@ class JobRecord:
     def tres(self) -> str:
         cores, mem_bytes, gpus = self.size
         text = f"cpu={cores},mem={formatting.size(mem_bytes)},node={self.node_count}"
-        return f"{text},billing={cores}{f',gres/gpu={gpus}' if gpus else ''}"
+        return f"{text},billing={cores}{formatting.gpu_tres(gpus, self._gpus_by_type(gpus))}"
+
+    def _gpus_by_type(self, gpus: int) -> dict[str, int]:
+        """Return the types of the job's GPUs. Those of a part are known only if all agree."""
+        if not gpus:
+            return {}
+        if not self.attempt:
+            return gpu_types.totals(self.request.spec)
+        held = self.attempt.gpus_by_type
+        if gpus == self.attempt.ngpus:
+            return held
+        return dict.fromkeys(held, gpus) if [*held.values()] == [self.attempt.ngpus] else {}
 
     @property
     def gres(self) -> str:
         request = self.request
-        return f"gres:gpu:{request.ngpus // request.node_count}" if request.ngpus else "N/A"
+        if not request.ngpus:
+            return "N/A"
+        counts = {f"{name}:": count for name, count in gpu_types.totals(request.spec).items()}
+        counts[""] = request.ngpus - sum(counts.values())
+        nodes = request.node_count
+        return ",".join(f"gres:gpu:{name}{n // nodes}" for name, n in counts.items() if n)
 
     @property
     def features(self) -> str:

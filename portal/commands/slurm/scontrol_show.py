@@ -124,7 +124,8 @@ def _job_block(row: JobRecord, call: Call) -> Block:
         f"NodeList={row.nodes}",
         *([f"BatchHost={row.attempt.node_name}"] if row.attempt else []),
         f"NumNodes={row.node_count} NumCPUs={row.cpus} NumTasks={request.chunk_count} "
-        f"CPUs/Task={request.chunks[0].ncpus} ReqB:S:C:T=0:0:*:*",
+        f"CPUs/Task={request.chunks[0].ncpus} ReqB:S:C:T=0:{request.sockets_per_node}:"
+        f"{request.cores_per_socket or '*'}:{request.threads_per_core or '*'}",
         f"TRES={row.tres}",
         f"MinCPUsNode={request.chunks[0].ncpus} "
         f"MinMemory{'CPU' if request.mem_per_cpu_bytes else 'Node'}={row.memory} MinTmpDiskNode=0",
@@ -229,8 +230,13 @@ def _node_blocks(call: Call, names: list[str]) -> Iterator[Block]:
         queues = [queue for queue, ids in members.items() if node.pk in ids]
         state = sinfo.node_state(usage)
         state = {"drained": "idle+drain", "draining": "mixed+drain"}.get(state, state)
+        sockets, cores, threads = usage.topology
+        gpus = usage.gpus_by_type
+        all_gpus = formatting.gpu_tres(node.total_gpus, node.gpus_by_type)
+        used_gpus = formatting.gpu_tres(usage.used["gpus"], {n: gpus[n][1] for n in gpus})
+        used = f"cpu={usage.used['cpus']},mem={formatting.size(usage.used['mem'])}{used_gpus}"
         yield [
-            f"NodeName={name} Arch={node.facts.get('arch', 'N/A')} CoresPerSocket=1",
+            f"NodeName={name} Arch={node.facts.get('arch', 'N/A')} CoresPerSocket={cores}",
             f"CPUAlloc={usage.used['cpus']} CPUEfctv={usage.cpus} CPUTot={usage.cpus} "
             f"CPULoad={usage.load or 0:.2f}",
             f"AvailableFeatures={features}",
@@ -238,9 +244,12 @@ def _node_blocks(call: Call, names: list[str]) -> Iterator[Block]:
             f"Gres={sinfo.gres(usage)}",
             f"NodeAddr={name} NodeHostName={node.facts.get('hostname', name)}",
             f"RealMemory={usage.mem_bytes // MB} AllocMem={usage.used['mem'] // MB} "
-            f"FreeMem={node.facts.get('mem_free', 0) // MB} Sockets={usage.cpus} Boards=1",
-            f"State={state.upper()} ThreadsPerCore=1 TmpDisk=0 Weight=1",
+            f"FreeMem={node.facts.get('mem_free', 0) // MB} Sockets={sockets} Boards=1",
+            f"State={state.upper()} ThreadsPerCore={threads} TmpDisk=0 Weight=1",
             f"Partitions={','.join(queues)}",
+            f"CfgTRES=cpu={usage.cpus},mem={formatting.size(usage.mem_bytes)},"
+            f"billing={usage.cpus}{all_gpus}",
+            f"AllocTRES={used if usage.used['mem'] else ''}",
             *([f"Reason={sinfo.node_reason(usage)}"] if node.problem else []),
         ]
 

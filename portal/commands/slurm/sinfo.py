@@ -62,7 +62,13 @@ def node_reason(usage: NodeUsage) -> str:
 
 
 def gres(usage: NodeUsage) -> str:
-    return f"gpu:{usage.node.total_gpus}" if usage.node.total_gpus else "(null)"
+    typed = ",".join(f"gpu:{name}:{count}" for name, count in usage.node.gpus_by_type.items())
+    return typed or (f"gpu:{usage.node.total_gpus}" if usage.node.total_gpus else "(null)")
+
+
+def gres_used(usage: NodeUsage) -> str:
+    typed = ",".join(f"gpu:{name}:{used}" for name, (_, used) in usage.gpus_by_type.items())
+    return typed or f"gpu:{usage.used['gpus']}"
 
 
 def max_time(queue: Queue, call: Call) -> int | None:
@@ -178,7 +184,10 @@ FIELDS: list[Field[NodeGroup]] = [
     Field("t", "statecompact", "STATE", lambda g: _short_node_state(g.usage)),
     Field("n", "nodehost", "HOSTNAMES", lambda g: g.usage.node.name),
     Field("c", "cpus", "CPUS", lambda g: g.usage.cpus),
-    Field("z", "socketcorethread", "S:C:T", lambda g: f"{g.usage.cpus}:1:1"),
+    Field("z", "socketcorethread", "S:C:T", lambda g: ":".join(map(str, g.usage.topology))),
+    Field("X", "sockets", "SOCKETS", lambda g: g.usage.topology[0]),
+    Field("Y", "cores", "CORES", lambda g: g.usage.topology[1]),
+    Field("Z", "threads", "THREADS", lambda g: g.usage.topology[2]),
     Field("m", "memory", "MEMORY", lambda g: g.usage.mem_bytes // MB),
     Field("e", "freemem", "FREE_MEM", lambda g: g.usage.node.facts.get("mem_free", 0) // MB),
     Field("O", "cpusload", "CPU_LOAD", lambda g: g.load),
@@ -190,7 +199,7 @@ FIELDS: list[Field[NodeGroup]] = [
     Field("E", "reason", "REASON", lambda g: node_reason(g.usage)),
     Field("V", "cluster", "CLUSTER", lambda g: g.call.config.site.name),
     Field("", "allocmem", "ALLOCMEM", lambda g: g.usage.used["mem"] // MB),
-    Field("", "gresused", "GRES_USED", lambda g: f"gpu:{g.usage.used['gpus']}"),
+    Field("", "gresused", "GRES_USED", lambda g: gres_used(g.usage)),
 ]
 
 

@@ -101,6 +101,8 @@ _FROM_ENVIRONMENT = {
             "CPUS_PER_TASK": "cpus-per-task", "DISTRIBUTION": "distribution", "EPILOG": "epilog",
             "EXPORT_ENV": "export", "GPU_BIND": "gpu-bind", "GPUS": "gpus",
             "GPUS_PER_NODE": "gpus-per-node", "GPUS_PER_TASK": "gpus-per-task", "GRES": "gres",
+            "HINT": "hint", "NTASKS_PER_CORE": "ntasks-per-core",
+            "NTASKS_PER_SOCKET": "ntasks-per-socket", "THREADS_PER_CORE": "threads-per-core",
             "IMMEDIATE": "immediate", "JOB_NAME": "job-name", "KILL_BAD_EXIT": "kill-on-bad-exit",
             "MEM_PER_CPU": "mem-per-cpu", "MEM_PER_GPU": "mem-per-gpu", "MEM_PER_NODE": "mem",
             "MPI_TYPE": "mpi", "NNODES": "nodes", "JOB_NUM_NODES": "nodes", "NPROCS": "ntasks",
@@ -123,7 +125,9 @@ _FLAGS_FROM_ENVIRONMENT = {
     "SLURM_OVERLAP": "--overlap", "SLURM_UNBUFFEREDIO": "--unbuffered", "SLURM_WHOLE": "--whole",
 }  # fmt: skip
 # A job has these too, to describe itself. In a job, only a value that differs asks for anything.
-_DESCRIBE_THE_JOB = re.compile(r"SLURM_(N[A-Z_]+|JOB_NUM_NODES|CPUS_PER_TASK|GPUS.*|MEM_PER_CPU)")
+_DESCRIBE_THE_JOB = re.compile(
+    r"SLURM_(N(?!TASKS_PER_(CORE|SOCKET))[A-Z_]+|JOB_NUM_NODES|CPUS_PER_TASK|GPUS.*|MEM_PER_CPU)"
+)
 # In a job, these never do: they describe its name, one of its nodes, or an enclosing step.
 _NOT_READ_IN_A_JOB = {"SLURM_JOB_NAME", "SLURM_MEM_PER_NODE"}
 _NOT_READ_IN_A_STEP = {"SLURM_NNODES", "SLURM_NPROCS", "SLURM_CPU_BIND", "SLURM_OVERCOMMIT"}
@@ -132,6 +136,7 @@ _ALTERNATIVES = (
     {"mem", "mem-per-cpu", "mem-per-gpu"},
     {"gpus", "gpus-per-node", "gpus-per-task", "gres"},
     {"exact", "exclusive", "whole"},
+    {"hint", "extra-node-info", "threads-per-core", "ntasks-per-core"},
 )
 
 

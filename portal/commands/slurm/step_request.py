@@ -71,11 +71,11 @@ def nodes_of(attempt: Attempt) -> list[Node]:
     return [
         {
             "name": share.node,
-            "cores": share.ncpus,
-            "gpus": [""] * share.ngpus,
+            "cores": share.ncpus * attempt.request.spec.cpus_per_core,
+            "gpus": attempt.gpu_types_on(position),
             "mem_bytes": share.mem_bytes,
         }
-        for share in attempt.shares
+        for position, share in enumerate(attempt.shares)
     ]
 
 
@@ -101,7 +101,7 @@ def group_of(options: ParsedOptions, attempt: Attempt, nodes: list[Node], is_alo
 
     cores = _sum_of_largest([nodes[index]["cores"] for index in usable], most_nodes)
     default_cores = min(spec.chunks[0].ncpus or 1, max(cores // max(tasks, 1), 1))
-    gpu_type, gpus_per_task, gpus_per_node = _gpus(options, spec, tasks, min(most_nodes, tasks))
+    gpu_type, gpus_per_task, gpus_per_node = _gpus(options, attempt, tasks, min(most_nodes, tasks))
     if "cpus-per-gpu" in options and (gpus_per_task or gpus_per_node):
         gpus = gpus_per_task * tasks or gpus_per_node * min(most_nodes, tasks)
         default_cores = -(-options["cpus-per-gpu"] * gpus // tasks)
@@ -151,7 +151,7 @@ def _given_tasks(options: ParsedOptions, attempt: Attempt, is_alone: bool) -> in
     if is_arbitrary(options):
         return host_ranges.count(options["nodelist"])
     if "ntasks-per-gpu" in options and not options.has_any("nodes", "ntasks-per-node"):
-        _, gpus = options.get("gpus", ("", attempt.ngpus))
+        gpus = sum(options["gpus"].values()) if "gpus" in options else attempt.ngpus
         return int(options["ntasks-per-gpu"] * gpus)
     return 0 if is_alone or options.has_any("nodes", "ntasks-per-node", "nodelist") else 1
 
@@ -190,23 +190,43 @@ def _sum_of_largest(numbers: list[int], count: int) -> int:
     return sum(sorted(numbers, reverse=True)[:count])
 
 
-def _gpus(options: ParsedOptions, spec: JobSpec, tasks: int, nodes: int) -> tuple[str, int, int]:
+def _gpus(options: ParsedOptions, attempt: Attempt, tasks: int, nodes: int) -> tuple[str, int, int]:
     """Return a type, and the GPUs for each task and each node. With none, tasks share the job's."""
+    spec = attempt.request.spec
     requests = options.occurrences("gpus-per-task", "gpus-per-node", "gpus", "gres")
     if not requests:
         if "ntasks-per-gpu" in options:
             return "", 0, -(-tasks // (options["ntasks-per-gpu"] * max(nodes, 1)))
         inherits = spec.dialect == "slurm" and "overcommit" not in options
-        return "", (spec.chunks[0].ngpus if inherits else 0), 0
+        per_task = spec.chunks[0].ngpus if inherits else 0
+        name = spec.gpu_type if per_task and spec.gpu_type in attempt.gpus_by_type else ""
+        return name if attempt.gpus_by_type.get(name, 0) >= spec.total_gpus else "", per_task, 0
     given = requests[-1]
     key = given.option.key
     with given.quoted_in_errors():
-        _, count = (
-            parsers.typed_count(given.value.get("gpu", "0")) if key == "gres" else given.value
-        )
+        counts = parsers.gpu_counts(given.value.get("gpu", "0")) if key == "gres" else given.value
+    name, count = _gpu_type(counts, attempt), sum(counts.values())
     if key == "gpus-per-task":
-        return "", count, 0
-    return "", 0, -(-count // max(nodes, 1)) if key == "gpus" else count
+        return name, count, 0
+    return name, 0, -(-count // max(nodes, 1)) if key == "gpus" else count
+
+
+def _gpu_type(counts: dict[str, int], attempt: Attempt) -> str:
+    """Return the type of a step's GPUs, or "" if any of the job's will do."""
+    spec, held = attempt.request.spec, attempt.gpus_by_type
+    if len(counts) > 1:
+        if counts != spec.gpu_mix or spec.exclusive:
+            refuse(attempt, "a step has GPUs of one type, or all of the job's", ErrorCode.GPUS)
+        return ""
+    name = next(iter(counts), "")
+    # The job may have got its GPUs by a name that is a feature of their nodes.
+    if name == spec.gpu_type and held.get(name, 0) < spec.total_gpus:
+        return ""
+    return (
+        ""
+        if name not in held and any(name in map(str.lower, each) for each in spec.features)
+        else name
+    )
 
 
 def _memory(options: ParsedOptions, spec: JobSpec, nodes: list[Node]) -> tuple[int, int]:
@@ -237,6 +257,7 @@ def check_fit(attempt: Attempt, nodes: list[Node], groups: list[Group]) -> None:
     if fits(mem_per_node_bytes=0, mem_per_core_bytes=0):
         refuse(attempt, "Memory specification can not be satisfied")
     if fits(mem_per_node_bytes=0, mem_per_core_bytes=0, gpus_per_task=0, gpus_per_node=0):
-        problem = "Invalid generic resource (gres) specification: the job has too few GPUs"
+        types = "".join(sorted({f" {group['gpu_type']}" for group in groups if group["gpu_type"]}))
+        problem = f"Invalid generic resource (gres) specification: the job has too few{types} GPUs"
         refuse(attempt, problem, ErrorCode.GPUS)
     refuse(attempt, "More processors requested than permitted")

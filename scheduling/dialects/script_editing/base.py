@@ -4,7 +4,7 @@ import abc
 from collections.abc import Collection
 from typing import ClassVar
 
-from scheduling.core import units
+from scheduling.core import gpu_types, units
 from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import job_fields
 from scheduling.dialects.script_editing.fields import ScriptFields, SiteNames
@@ -48,6 +48,9 @@ class Writer(abc.ABC):
         checkpoints = {"checkpoint", "checkpoint_every"}
         if checkpoints & set(changed) and self.header.texts("c", "ckpt"):  # Each sets both.
             changed = checkpoints.union(changed)
+        if "gpus" in changed and not self.wanted.gpus and self.wanted.gpu_type:
+            self.wanted.gpu_type = ""
+            changed = {*changed, "gpu_type"}
         for name, option in (self.simple_options | _FAIRWAY_OPTIONS).items():
             if name in changed:
                 value = getattr(self.wanted, name)
@@ -64,6 +67,13 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def dependencies(header: Header) -> str:
         """Return the header's dependencies in the form's syntax, such as afterok:1:2."""
+
+    def _write_gpu_type(self) -> None:
+        """Write the type of GPU in `-l`, under the name that the script has for it."""
+        names = gpu_types.RESOURCE_NAMES
+        used = [*self.spec.chunks[0].resources, *self.spec.job_resources]
+        name = next((name for name in used if name in names), names[0])
+        self.put_part("-l", self.wanted.gpu_type and f"{name}={self.wanted.gpu_type}", *names)
 
     def _split_parts(self, key: str, text: str) -> NamedParts:
         """Split the value of the option `key` into its named parts."""

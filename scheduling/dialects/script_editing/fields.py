@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from scheduling.core import gpu_types
 from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import checkpointing
 from scheduling.dialects.base import Aliases
@@ -42,6 +43,7 @@ def fields_of(spec: JobSpec, site_names: SiteNames) -> ScriptFields:
     if array and spec.array_limit:
         array += f"%{spec.array_limit}"
     nodes, tasks, cores = _job_size(spec, site_names)
+    with_gpus = next((chunk for chunk in spec.chunks if chunk.ngpus), spec.chunks[0])
     return ScriptFields(
         name=spec.name,
         project=spec.project,
@@ -51,6 +53,7 @@ def fields_of(spec: JobSpec, site_names: SiteNames) -> ScriptFields:
         cores=cores if cores > 1 else None,
         memory=spec.total_mem_bytes or None,
         gpus=spec.total_gpus or None,
+        gpu_type=gpu_types.wanted_type(spec, with_gpus).lower(),
         walltime=spec.walltime_seconds or None,
         array=array,
         reservation=reservation,

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 
+from scheduling.core import gpu_types
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import job_fields
 from scheduling.dialects.pbs import resources
@@ -52,6 +53,9 @@ class PbsWriter(Writer):
             header.put("-q", reservation or wanted.queue)
         if changed & {*SIZE_FIELDS, "memory", "gpus"}:
             self._write_size(changed)
+        if "gpu_type" in changed:
+            self._remove_gpu_type_from_chunks()
+            self._write_gpu_type()
         if "walltime" in changed:
             self._put("-l", "walltime", job_fields.show("walltime", wanted.walltime))
         if "array" in changed:
@@ -65,6 +69,12 @@ class PbsWriter(Writer):
             header.put("-m", wanted.mail + each_task if wanted.mail else "n")
         if "cwd" in changed:
             header.put("-d", "." if wanted.cwd else "", "w")
+
+    def _remove_gpu_type_from_chunks(self) -> None:
+        in_chunk = re.compile(rf":({'|'.join(gpu_types.RESOURCE_NAMES)})=[^:+]*", re.I)
+        for name, part in self.parts("l", "select", "nodes")[:1]:
+            if in_chunk.search(part):
+                self.put_part("-l", in_chunk.sub("", part), name)
 
     def _write_size(self, changed: set[str]) -> None:
         """Write the nodes, tasks, cores, memory and GPUs, which share `-l select`."""

@@ -44,6 +44,8 @@ class GridEngineWriter(Writer):
         if "gpus" in changed:
             gpus = f"gpus={wanted.gpus}" if wanted.gpus else ""
             self.put_part("-l", gpus, "gpus", "gpu", "ngpus")
+        if "gpu_type" in changed:
+            self._write_gpu_type()
         if "walltime" in changed:
             limit = f"h_rt={units.format_duration(wanted.walltime)}" if wanted.walltime else ""
             self.put_part("-l", limit, "h_rt", "rt")

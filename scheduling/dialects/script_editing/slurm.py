@@ -55,7 +55,7 @@ class SlurmWriter(Writer):
         if "memory" in changed or (spec.mem_per_node_bytes and nodes != spec.node_count):
             size = memory_share(wanted.memory, nodes).removesuffix("B")
             header.put("--mem", size, "mem-per-cpu", "mem-per-gpu")
-        if "gpus" in changed or (spec.gpus_per_node and nodes != spec.node_count):
+        if changed & {"gpus", "gpu_type"} or (spec.gpus_per_node and nodes != spec.node_count):
             self._write_gpus(nodes)
         if "mail" in changed:
             # The form has no boxes for REQUEUE and TIME_LIMIT, so the script's choice stays.
@@ -66,12 +66,16 @@ class SlurmWriter(Writer):
             header.put("--mail-type", ",".join(types))
 
     def _write_gpus(self, nodes: int) -> None:
-        """Write the number of GPUs, keeping their type, and --gres if the number divides evenly."""
-        gpu_options = ("gpus", "gpus-per-node", "gpus-per-task")
+        """Write the number of GPUs and their type, in --gres if the number divides evenly."""
+        gpu_options = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
         count = self.wanted.gpus or 0
-        in_gres = [part.partition("gpu")[2][1:] for _, part in self.parts("gres", "gpu", "gpus")]
-        old = "".join([*self.header.texts(*gpu_options), *in_gres][-1:]).partition(":")[0]
-        gpu_type = f"{old}:" if old[:1].isalpha() else ""
+        if self.wanted.gpu_type and not count:
+            raise RequestError(ErrorCode.VALUE, "give the number of GPUs first")
+        if self.spec.gpu_mix and count and not self.wanted.gpu_type:
+            message = "the job has several types of GPU; change them in its text"
+            raise RequestError(ErrorCode.VALUE, message)
+        in_gres = self.parts("gres", "gpu", "gpus")
+        gpu_type = self.wanted.gpu_type and f"{self.wanted.gpu_type}:"
         by_node = bool(count and in_gres and count % nodes == 0)
         gres = f"gpu:{gpu_type}{count // nodes}" if by_node else ""
         self.put_part("--gres", gres, "gpu", "gpus")

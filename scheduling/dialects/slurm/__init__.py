@@ -9,7 +9,7 @@ from scheduling.core.units import MB
 from scheduling.dialects import hostlist, paths, script, variables
 from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm import parsers, resources
+from scheduling.dialects.slurm import parsers, resources, topology
 from scheduling.dialects.slurm.options import SBATCH, STEP_DEFAULTS
 
 MAX_LABEL_LENGTH = 1024
@@ -143,8 +143,10 @@ class Slurm(Dialect):
             "NODELIST": nodes,
             "JOB_NUM_NODES": len(run.shares),
             "NNODES": len(run.shares),
-            "JOB_CPUS_PER_NODE": _run_length_text([share.ncpus for share in run.shares]),
-            "CPUS_ON_NODE": here.ncpus,
+            "JOB_CPUS_PER_NODE": _run_length_text(
+                [s.ncpus * spec.cpus_per_core for s in run.shares]
+            ),
+            "CPUS_ON_NODE": here.ncpus * spec.cpus_per_core,
             "TASKS_PER_NODE": _run_length_text(tasks),
             "SUBMIT_HOST": spec.submit_host,
             "NTASKS_PER_NODE": spec.chunks_per_node,
@@ -155,11 +157,12 @@ class Slurm(Dialect):
             "GPUS_PER_TASK": first_chunk.ngpus or None,
             "GPUS_ON_NODE": here.ngpus or None,
             "CONTAINER": spec.container or None,
+            **topology.variables(spec),
             "NODE_ALIASES": "(null)",
             "NODEID": run.position,
             **dict.fromkeys(("PROCID", "LOCALID", "GTIDS", "PRIO_PROCESS"), 0),
         }
-        if spec.count_given or spec.chunks_per_node:
+        if spec.count_given or spec.chunks_per_node or topology.implied_tasks_per_node(spec) > 1:
             slurm_variables.update(NTASKS=sum(tasks), NPROCS=sum(tasks))
         if spec.mem_per_cpu_bytes and not spec.mem_is_default:
             slurm_variables["MEM_PER_CPU"] = spec.mem_per_cpu_bytes // MB

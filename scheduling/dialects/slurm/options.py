@@ -21,10 +21,9 @@ from nodes.agent.launch import rlimits
 from scheduling.core import units
 from scheduling.dialects import checkpointing, containers, hostlist, values
 from scheduling.dialects.options import REQUIREMENTS, Option, OptionTable, one_of, yes_or_no
-from scheduling.dialects.slurm import parsers, step_parsers
+from scheduling.dialects.slurm import parsers, step_parsers, topology
 
 _count = units.parse_count
-_TOPOLOGY = "Fairway counts cores, and knows no sockets, threads or switches"
 _ALWAYS_BOUND = "every job is bound to its cores and memory"
 _NO_SUCH_FEATURE = "Fairway has no such feature"
 
@@ -67,13 +66,27 @@ _RESOURCE_OPTIONS = (
     Option("--mem-per-gpu", "SIZE", "Memory for each GPU.", parsers.memory),
     Option("--gres", "NAME[:TYPE]:N,...", "GPUs or site resources on each node.",
            parsers.generic_resources),
-    Option("-G --gpus", "N", "GPUs for the whole job; TYPE:N needs the feature TYPE.",
-           parsers.typed_count),
-    Option("--gpus-per-node", "N", "GPUs on each node.", parsers.typed_count),
-    Option("--gpus-per-task", "N", "GPUs for each task.", parsers.typed_count),
+    Option("-G --gpus", "N|TYPE:N,...", "GPUs for the whole job.", parsers.gpu_counts),
+    Option("--gpus-per-node", "N|TYPE:N,...", "GPUs on each node.", parsers.gpu_counts),
+    Option("--gpus-per-task", "N|TYPE:N", "GPUs for each task.", parsers.gpu_counts),
+    Option("--gpus-per-socket", "N|TYPE:N,...", "GPUs for each of --sockets-per-node.",
+           parsers.gpu_counts),
     Option("--cpus-per-gpu", "N", "Cores for each GPU.", _count, sets="cpus_per_gpu"),
     Option("--ntasks-per-gpu", "N", "Tasks for each GPU.", _count),
     Option("--mincpus", "N", "Cores that each node must have.", _count),
+    Option("-B --extra-node-info", "S[:C[:T]]", "The next three at once; * is any.",
+           topology.node_info),
+    Option("--sockets-per-node", "N", "Sockets that each node must have.", topology.minimum,
+           sets="sockets_per_node"),
+    Option("--cores-per-socket", "N", "Cores that each socket must have.", topology.minimum,
+           sets="cores_per_socket"),
+    Option("--threads-per-core", "N", "Threads that each core must have, and the most to use.",
+           topology.minimum, sets="threads_per_core"),
+    Option("--ntasks-per-socket", "N", "The most tasks on a socket.", _count,
+           sets="tasks_per_socket"),
+    Option("--ntasks-per-core", "N", "The most tasks on a core.", _count, sets="tasks_per_core"),
+    Option("--hint", "HINT", "nomultithread, multithread, compute_bound or memory_bound.",
+           topology.hint),
     Option("--tmp", "SIZE", "Scratch space on each node.",
            partial(units.parse_size, default_unit=units.MB)),
     Option("-L --licenses", "NAME[:N],...", "Site resources for the whole job.",
@@ -94,11 +107,10 @@ _IGNORED_OPTIONS = (
     *_ignored("the site decides whether cores are shared", "-s --oversubscribe", "-O --overcommit"),
     *_ignored("a job ends if it loses a node", "-k --no-kill=[off]"),
     *_ignored(
-        _TOPOLOGY, "-B --extra-node-info=S:C:T", "--sockets-per-node=N", "--cores-per-socket=N",
-        "--threads-per-core=N", "--ntasks-per-core=N", "--ntasks-per-socket=N", "--hint=HINT",
-        "--gpus-per-socket=N", "--switches=N", "--contiguous", "-S --core-spec=N",
-        "--thread-spec=N", "--spread-job", "--use-min-nodes",
+        "Fairway chooses the nodes, and knows no switches", "--switches=N", "--contiguous",
+        "--spread-job", "--use-min-nodes",
     ),
+    *_ignored("no cores are set aside for the system", "-S --core-spec=N", "--thread-spec=N"),
     *_ignored(_ALWAYS_BOUND, "--mem-bind=TYPE", "--gres-flags=FLAG"),
     *_ignored(
         _NO_SUCH_FEATURE, "--prefer=FEATURES", "--cpu-freq=F", "--gpu-freq=F", "--network=TYPE",
@@ -207,6 +219,7 @@ FROM_ENVIRONMENT = {
         "GPUS_PER_NODE": "gpus-per-node",
         "GPUS_PER_TASK": "gpus-per-task",
         "GRES": "gres",
+        "HINT": "hint",
         "INPUT": "input",
         "JOB_NAME": "job-name",
         "MEM_PER_CPU": "mem-per-cpu",
@@ -218,6 +231,7 @@ FROM_ENVIRONMENT = {
         "QOS": "qos",
         "RESERVATION": "reservation",
         "SIGNAL": "signal",
+        "THREADS_PER_CORE": "threads-per-core",
         "TIMELIMIT": "time",
         "WCKEY": "wckey",
     }.items()

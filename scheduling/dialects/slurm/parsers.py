@@ -3,7 +3,7 @@
 import re
 from datetime import datetime, timedelta
 
-from scheduling.core import units
+from scheduling.core import gpu_types, units
 from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, Condition, WarningSignal
 from scheduling.dialects import values
@@ -56,23 +56,34 @@ def node_range(text: str) -> tuple[int, int]:
     return min_nodes, max_nodes
 
 
-def typed_count(text: str) -> tuple[str, int]:
-    """Parse `2`, `a100:2` or `a100` into a type, which may be empty, and a count."""
-    kind, _, count = text.rpartition(":")
-    if not kind and re.fullmatch(r"[A-Za-z][\w.-]*", count, re.A):
-        return count, 1
-    return kind and values.word(kind), units.parse_count(count, 0)
+def gpu_counts(text: str) -> dict[str, int]:
+    """Parse `2`, `a100` or `a100:2,1g.10gb:1` into a count for each type, which may be empty."""
+    counts = {}
+    for item in text.split(","):
+        name, _, count = item.rpartition(":")
+        if not name and re.fullmatch(r"([A-Za-z]|\d+[cg]\.)[\w.+-]*", count, re.A):
+            name, count = count, "1"
+        counts[name and gpu_types.parse(name)] = units.parse_count(count, 0)
+        if len(counts) > gpu_types.MAX_TYPES:
+            raise ValueError(f"a job may name {gpu_types.MAX_TYPES} types of GPU at most")
+    return {name: count for name, count in counts.items() if count}
 
 
 def generic_resources(text: str) -> dict[str, str]:
-    """Parse `gpu:a100:2,licence` into the text after each name: "a100:2" and "1"."""
-    resources = {}
+    """Parse `gpu:a100:2,licence` into the text after each name: "a100:2" and "1".
+
+    The texts of several `gpu` are joined by commas.
+    """
+    resources: dict[str, str] = {}
+    gpus = []
     for item in values.words(text) if text.lower() != "none" else ():
         name, _, rest = item.removeprefix("gres:").removeprefix("gres/").partition(":")
         if not re.fullmatch(r"[A-Za-z_][\w.@-]{0,63}", name, re.A):
             raise ValueError("expected NAME[:TYPE][:COUNT], such as gpu:2")
         resources[name.lower()] = rest or "1"
-    return resources
+        if name.lower() == "gpu":
+            gpus.append(rest or "1")
+    return resources | {"gpu": ",".join(gpus)} if gpus else resources
 
 
 def constraint(text: str) -> list[list[str]]:

@@ -3,10 +3,9 @@
 from scheduling.core import host_ranges, units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
-from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm import parsers
+from scheduling.dialects.slurm import parsers, topology
 
 _MEMORY = {
     "mem": "mem_per_node_bytes",
@@ -19,10 +18,15 @@ def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> N
     """Apply the options for memory, cores, GPUs and tasks, and then those that derive from them."""
     spec = submission.spec
     _set_memory(options, spec)
+    topology.apply(options, submission)
+    if options.has_any("gpus", "gpus-per-node") or "gpu" in options.get("gres", ()):
+        spec.gpu_type = ""  # An earlier source's. Within one source, a type holds for all options.
     for given in options.given:
         with given.quoted_in_errors():
             _apply_option(given, spec, aliases)
-    if options.has_any("ntasks", "nodes", "ntasks-per-node", "nodelist"):
+    if spec.gpus_per_socket:
+        spec.gpus_per_node = spec.gpus_per_socket * (spec.sockets_per_node or 1)
+    if options.has_any("ntasks", "nodes", "ntasks-per-node", "nodelist", *topology.COUNT_TASKS):
         _count_tasks(options, submission)
     if "ntasks-per-gpu" in options:
         if spec.total_gpus and not spec.count_given:
@@ -51,13 +55,13 @@ def _apply_option(given: GivenOption, spec: JobSpec, aliases: Aliases) -> None:
         case "cpus-per-task":
             for chunk in spec.chunks:
                 chunk.ncpus = chunk.ompthreads = given.value
-        case "gpus" | "gpus-per-node" | "gpus-per-task" as key:
-            _set_gpus(spec, key, *given.value)
+        case "gpus" | "gpus-per-node" | "gpus-per-task" | "gpus-per-socket" as key:
+            _set_gpus(spec, key, given.value)
         case "gres":
             for name, amount in given.value.items():
                 meaning = aliases.get(name, name)
                 if meaning in ("gpu", "gpus"):
-                    _set_gpus(spec, "gpus-per-node", *parsers.typed_count(amount))
+                    _set_gpus(spec, "gpus-per-node", parsers.gpu_counts(amount))
                 else:
                     spec.node_resources[meaning] = amount
         case "licenses":
@@ -70,15 +74,19 @@ def _apply_option(given: GivenOption, spec: JobSpec, aliases: Aliases) -> None:
             spec.exclusive = True
 
 
-def _set_gpus(spec: JobSpec, key: str, kind: str, count: int) -> None:
+def _set_gpus(spec: JobSpec, key: str, counts: dict[str, int]) -> None:
     spec.clear_gpus()
+    count = sum(counts.values())
     if key == "gpus-per-task":
+        if len(counts) > 1:
+            raise ValueError("a task's GPUs are of one type; ask for several with --gres or --gpus")
         spec.chunks[0].ngpus = count
     else:
-        setattr(spec, "gpus_per_job" if key == "gpus" else "gpus_per_node", count)
-    if kind:
-        spec.features = [[*features, kind] for features in spec.features or [[]]]
-        values.check_features(spec.features)
+        setattr(spec, "gpus_per_job" if key == "gpus" else key.replace("-", "_"), count)
+    if len(counts) == 1:
+        spec.gpu_type = next(iter(counts)) or spec.gpu_type
+    else:
+        spec.gpu_type, spec.gpu_mix = "", counts
 
 
 def _count_tasks(options: ParsedOptions, submission: Submission) -> None:
@@ -98,7 +106,9 @@ def _count_tasks(options: ParsedOptions, submission: Submission) -> None:
         spec.chunks[0].count = options["ntasks"]
     elif not spec.count_given:
         nodes = max(spec.min_nodes, len(spec.required_hosts))
-        spec.chunks[0].count = nodes * (spec.chunks_per_node or 1)
+        spec.chunks[0].count = nodes * (
+            spec.chunks_per_node or topology.implied_tasks_per_node(spec)
+        )
     if spec.chunk_count < spec.min_nodes:
         submission.warnings.append(
             f"can't run {spec.chunk_count} processes on {spec.min_nodes} nodes, "
