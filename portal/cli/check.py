@@ -24,11 +24,17 @@ def run(options: Namespace) -> None:
         raise CommandError(printable(f"{options.script}: {error.strerror}")) from None
     except RequestError as error:
         raise CommandError(printable(f"{options.script}: {error}")) from None
-    for warning in submission.warnings + _site_resource_warnings(submission):
+    components = submission.components
+    warnings = (w for each in components for w in each.warnings + _site_resource_warnings(each))
+    for warning in dict.fromkeys(warnings):
         print(printable(f"fairway: {options.script}: warning: {warning}"), file=sys.stderr)
-    print(
-        json.dumps(describe_request(submission.spec)) if options.json else _summary(submission.spec)
-    )
+    specs = [component.spec for component in components]
+    if options.json:
+        print(json.dumps(_describe_whole(specs)))
+    elif len(specs) == 1:
+        print(_summary(specs[0]))
+    else:
+        print(*(_summary(spec, n) for n, spec in enumerate(specs)), sep="\n")
 
 
 def _read(text: str, options: Namespace) -> Submission:
@@ -78,6 +84,20 @@ def describe_request(spec: JobSpec) -> dict[str, object]:
     }
 
 
+def _describe_whole(specs: list[JobSpec]) -> dict[str, object]:
+    """Of a heterogeneous job, give the total size, and each component's request."""
+    described = describe_request(specs[0])
+    if len(specs) > 1:
+        memory = [spec.total_mem_bytes for spec in specs]
+        described |= {
+            "ncpus": sum(spec.total_cpus for spec in specs),
+            "mem_bytes": sum(memory) if all(memory) else None,
+            "ngpus": sum(spec.total_gpus for spec in specs),
+            "components": [*map(describe_request, specs)],
+        }
+    return described
+
+
 def _describe_checkpoints(spec: JobSpec) -> str:
     if not (chosen := checkpointing.choose(spec, "", None)):
         return ""
@@ -89,7 +109,7 @@ def _describe_checkpoints(spec: JobSpec) -> str:
     return method
 
 
-def _summary(spec: JobSpec) -> str:
+def _summary(spec: JobSpec, component: int | None = None) -> str:
     memory = spec.total_mem_bytes
     walltime = spec.walltime_seconds
     rows = {
@@ -106,4 +126,6 @@ def _summary(spec: JobSpec) -> str:
         "harvest": spec.harvest and spec.rerunnable and "it may run on idle workstations",
     }
     lines = [f"  {name:<9} {value}" for name, value in rows.items() if value]
-    return "\n".join([f"A valid {DIALECTS[spec.dialect].title} script.", *lines])
+    headings = [] if component else [f"A valid {DIALECTS[spec.dialect].title} script."]
+    headings += [] if component is None else [f"Component {component}:"]
+    return "\n".join([*headings, *lines])

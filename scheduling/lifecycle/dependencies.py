@@ -184,9 +184,11 @@ def _targets_by_id(conditions: Sequence[Condition]) -> Iterator[tuple[Condition,
         if selection is None:
             message = f"the job depends on {ref.text}, but there is no such job"
             raise RequestError(ErrorCode.UNKNOWN_JOB, message, ref.text)
-        if selection.job_id in components:  # They all start and end with the first.
-            selection = lookup.Selection(components[selection.job_id][0])
-        yield condition, selection
+        # A heterogeneous job has the outcome of its first component, but the others end later.
+        leader_id, *later_ids = components.get(selection.job_id, [selection.job_id])
+        yield condition, selection._replace(job_id=leader_id)
+        if condition.kind != "after" and not (condition.alternative or condition.mirrored):
+            yield from ((Condition("afterany"), lookup.Selection(each)) for each in later_ids)
 
 
 def _without_repeats(

@@ -74,7 +74,9 @@ def of_node(request: Note, program: Note, node_environment: dict[str, str]) -> d
         }
     environment = task_environment.environment(caller, node_environment)
     for name, value in request["variables"].items():  # The job's, which the caller may have unset.
-        if name.startswith("SLURM_") or name not in environment:
+        if value is None:  # It describes another component of the job.
+            environment.pop(name, None)
+        elif name.startswith("SLURM_") or name not in environment:
             environment[name] = value
     environment.update(request["step_variables"])
     values = {

@@ -21,8 +21,12 @@ def own_attempt(call: Call, job_id: str = "") -> Attempt | None:
     attempts = Attempt.objects.filter(ended_at=None, job__owner=call.user)
     attempts = attempts.select_related("job", "task")
     if job_id:
-        number = id_or_none(job_id) or 0
+        digits, plus, offset = job_id.partition("+")
+        number = id_or_none(digits) or 0
         named = attempts.filter(Q(task__number=number) | Q(job=number))
+        if plus:
+            component = id_or_none(offset)
+            named = attempts.filter(job=number + (component or 0), job__het_offset=component)
         # In a Slurm array, prefer the task that has this id as its own.
         attempt = min(named, key=lambda each: each.task.number != number, default=None)
     else:
@@ -31,6 +35,22 @@ def own_attempt(call: Call, job_id: str = "") -> Attempt | None:
         attempt.task.job = attempt.job
         attempt.task.attempt = attempt
     return attempt
+
+
+def component_attempts(attempt: Attempt) -> list[Attempt]:
+    """Return the open attempts of all the components of a heterogeneous job, or else nothing."""
+    job = attempt.job
+    if not job.het_size:
+        return []
+    attempts = Attempt.objects.filter(ended_at=None, job__in=job.component_ids).order_by("job")
+    components = list(attempts.select_related("job", "task"))
+    if len(components) < job.het_size:
+        message = f"job {job.leader_id}: Job/step already completing or completed"
+        raise RequestError(ErrorCode.STATE, message)
+    for each in components:
+        each.task.job = each.job
+        each.task.attempt = each
+    return components
 
 
 def enclosing_attempt(call: Call) -> Attempt:

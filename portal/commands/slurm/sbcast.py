@@ -36,20 +36,25 @@ def run(call: Call) -> int:
     attempt = in_job.own_attempt(call, job_id) if job_id else in_job.enclosing_attempt(call)
     if not attempt:
         raise RequestError(ErrorCode.UNKNOWN_JOB, f"{job_id} is not a running job of yours")
-    nodes = (
-        step_ids.running_step(attempt, step_name).node_names if step_name else attempt.node_names
-    )
+    attempts = [attempt]
+    if not (step_name or "+" in job_id or (job_id and attempt.job.het_offset)):
+        attempts = in_job.component_attempts(attempt) or attempts
+    if step_name:
+        places = [(attempt, node) for node in step_ids.running_step(attempt, step_name).node_names]
+    else:
+        places = [(each, node) for each in attempts for node in each.node_names]
+    if not call.config.site.private_tmp:  # Components on one node then see the same files.
+        places = list({node: (each, node) for each, node in reversed(places)}.values())[::-1]
     is_set = {
         key: key in options or name in call.environment
         for key, name in _FLAGS_FROM_ENVIRONMENT.items()
     }
     target = {
-        "attempt": attempt.pk,
         "path": posixpath.join(call.origin.directory, destination),
         "caller": inherited_limits.from_caller(call, attempt),
     }
     call.run_in_job(
         file={"source": source, "replaces": is_set["force"], "preserves": is_set["preserve"]},
-        targets=[{**target, "node": node} for node in nodes],
+        targets=[{**target, "attempt": each.pk, "node": node} for each, node in places],
     )
     call.exit(None)
