@@ -83,6 +83,12 @@ class Node(models.Model):
         blank=True,
         help_text='A type for each GPU, or one for all: ["a100"]. Empty: those that are found.',
     )
+    count_mig_instances = models.BooleanField(
+        "count MIG instances",
+        default=True,
+        db_default=False,  # As for `count_threads`.
+        help_text="Each instance of a divided card is a GPU. If not, jobs get the whole card.",
+    )
     jobs_per_core = models.PositiveIntegerField(
         default=1, validators=[MinValueValidator(1)], help_text="Above 1, jobs share its cores."
     )
@@ -199,8 +205,21 @@ class Node(models.Model):
     def total_gpus(self) -> int:
         """The declared GPUs, or else the listed devices or types, or else the GPUs found."""
         listed = len(self.gpu_devices) or (len(self.gpu_types) if len(self.gpu_types) > 1 else 0)
-        detected = listed or self.facts.get("gpus", 0)
+        detected = listed or len(self._undivided_cards) or self.facts.get("gpus", 0)
         return int(detected if self.gpus is None else self.gpus)
+
+    @property
+    def _undivided_cards(self) -> list[str]:
+        """The device files of its cards, if some have MIG instances that are not to be counted."""
+        if self.count_mig_instances:
+            return []
+        cards = [path for path, _ in self.facts.get("gpu_cards", ())]
+        return [] if cards == self.facts.get("gpu_devices") else cards
+
+    @property
+    def listed_gpu_devices(self) -> list[str]:
+        """A device file for each GPU, or none if the GPUs are just those that its agent finds."""
+        return self.gpu_devices or self._undivided_cards
 
     @property
     def type_of_each_gpu(self) -> list[str]:
@@ -208,9 +227,10 @@ class Node(models.Model):
         total, types = self.total_gpus, self.facts.get("gpu_types", [])
         if self.gpu_types:
             types = self.gpu_types * (total if len(self.gpu_types) == 1 else 1)
-        elif self.gpu_devices:
+        elif devices := self.listed_gpu_devices:
             found = dict(zip(self.facts.get("gpu_devices", ()), types, strict=False))
-            types = [found.get(path, "") for path in self.gpu_devices]
+            found.update(self.facts.get("gpu_cards", ()))
+            types = [found.get(path, "") for path in devices]
         types = [name.lower() for name in types[:total]]
         return types if len(types) == total and all(types) else []
 

@@ -7,7 +7,7 @@ from argparse import Namespace
 from datetime import datetime
 
 from portal.cli import CommandError
-from scheduling.core import units
+from scheduling.core import gpu_types, units
 from scheduling.core.errors import RequestError, did_you_mean, printable
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects import DIALECTS, PBS, SGE, checkpointing, parsing, script
@@ -52,7 +52,7 @@ def _site_resource_warnings(submission: Submission) -> list[str]:
     names = {*spec.job_resources, *spec.node_resources}.union(*(c.resources for c in spec.chunks))
     known = {"pbs": pbs_resources.RESOURCES, "sge": sge_resources.RESOURCES}.get(spec.dialect, {})
     warnings = []
-    for name in sorted(names - {"scratch"}):
+    for name in sorted(names - {"scratch", *gpu_types.RESOURCE_NAMES}):
         line = next(
             (f"line {n}: " for text, n in submission.lines.items() if name in text.lower()), ""
         )

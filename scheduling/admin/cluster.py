@@ -156,7 +156,18 @@ class NodeAdmin(SettingsAdmin):
                 )
             },
         ),
-        ("GPUs", {"fields": ("gpus_in_service", "gpus", "gpu_devices", "gpu_types")}),
+        (
+            "GPUs",
+            {
+                "fields": (
+                    "gpus_in_service",
+                    "gpus",
+                    "gpu_devices",
+                    "gpu_types",
+                    "count_mig_instances",
+                )
+            },
+        ),
         ("Its users", {"fields": ("scratch", "shared_files", "submit_host", "require_cgroups")}),
         (
             "As a workstation",

@@ -155,6 +155,7 @@ class NodeTable(Named):
     gpus: int | None = None
     gpu_devices: list[str] | None = None
     gpu_types: Annotated[list[str], BeforeValidator(_as_list)] | None = None
+    count_mig_instances: bool | None = None
     shared_files: bool | None = None
     submit_host: bool | None = None
     jobs_per_core: int | None = None

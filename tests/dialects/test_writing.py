@@ -20,15 +20,16 @@ def some_fields(rng, system):
     cores = rng.choice([None, 2, 8]) if system != "sge" or not tasks else None
     kind = "afterany" if system == "sge" else rng.choice(["afterok", "afternotok"])
     reservation = rng.choice(["", "R12"])
+    gpus = rng.choice([None, 1, 3, 4])
     groups = [
         {"nodes": nodes, "tasks": tasks, "cores": cores},
+        {"gpus": gpus, "gpu_type": rng.choice(["", "a100", "1g.10gb"]) if gpus else ""},
         {"reservation": reservation, "queue": "" if reservation else rng.choice(["", "cpu"])},
     ]
     choices = {
         "name": NAMES,
         "project": ["ocean"],
         "memory": [GB, 48 * GB],
-        "gpus": [1, 3, 4],
         "walltime": [60, 200 * 3600],
         "array": ["1-9:2", "1-100%4"],
         "dependencies": [f"{kind}:3", f"{kind}:3:4"],
@@ -55,7 +56,7 @@ def test_what_is_written_is_read_back_and_all_else_stays(system):
         for _ in range(8):
             wanted |= (changes := some_fields(rng, system))
             text = script_editing.write(text, dialect, changes, TERMS)
-            request, _, errors = script_editing.read(text, dialect, TERMS)
+            request, _, errors, *_ = script_editing.read(text, dialect, TERMS)
             assert (vars(request), errors) == (wanted, []), text
             assert text.startswith(f"#!/bin/bash\n{own}") and text.endswith(BODY)
         for other in {PBS, SLURM} - {dialect}:
@@ -105,5 +106,5 @@ def test_what_a_dialect_cannot_say_is_refused(dialect, changes, why):
 
 def test_every_wrong_line_is_named_and_the_others_are_read():
     text = "#!/bin/sh\n#SBATCH --tiem=5\n#SBATCH -J kept\n#SBATCH --mem=lots\n"
-    request, _, errors = script_editing.read(text, SLURM, TERMS)
+    request, _, errors, *_ = script_editing.read(text, SLURM, TERMS)
     assert (request.name, [error.line for error in errors]) == ("kept", [2, 4])

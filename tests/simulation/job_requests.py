@@ -8,7 +8,8 @@ from typing import NamedTuple
 from scheduling.loop.payloads import MAX_SMALL_BYTES
 
 NODE_CORES = 32
-NODE_GPUS = 4
+GPU_TYPES = ("large", "small", "large", "large")  # On each node.
+NODE_GPUS = len(GPU_TYPES)
 LICENCES = 4
 SINGLETON_NAME = "chain"
 
@@ -45,6 +46,7 @@ class JobRequest:
     cores: int = 1  # On each node.
     nodes: int = 1
     gpus: int = 0
+    gpu_type: str = ""
     licences: int = 0
     minutes: int = 0  # The walltime, if it has one.
     tasks: int = 0  # If it is an array.
@@ -81,7 +83,7 @@ def _slurm_options(request):
     yield f"-J {request.name} -A {request.project} -p {request.queue}"
     yield f"-N {request.nodes} --ntasks-per-node=1 -c {request.cores}"
     yield "--requeue" if request.is_rerunnable else "--no-requeue"
-    yield request.gpus and f"--gres=gpu:{request.gpus}"
+    yield request.gpus and f"--gres=gpu:{request.gpu_type}:{request.gpus}".replace("::", ":")
     yield request.licences and f"--licenses=licence:{request.licences}"
     yield request.minutes and f"-t {request.minutes}"
     throttle = f"%{request.tasks_at_once}" if request.tasks_at_once else ""
@@ -98,6 +100,7 @@ def _pbs_options(request):
     yield f"-N {request.name} -P {request.project} -q {queue}"
     yield f"-l select={request.nodes}:ncpus={request.cores}:ngpus={request.gpus} -l place=scatter"
     yield "-r y" if request.is_rerunnable else "-r n"
+    yield request.gpu_type and f"-l gpu_type={request.gpu_type}"
     yield request.licences and f"-l licence={request.licences}"
     yield request.minutes and f"-l walltime={request.minutes * 60}"
     throttle = f"%{request.tasks_at_once}" if request.tasks_at_once else ""
@@ -165,6 +168,9 @@ def random_request(world, owner, variety):
     }
     if dialect != "sge":
         fields["gpus"] = random.randint(1, NODE_GPUS) if sometimes("GPUs", 0.15) else 0
+        if fields["gpus"]:
+            enough = [name for name in GPU_TYPES[:2] if GPU_TYPES.count(name) >= fields["gpus"]]
+            fields["gpu_type"] = random.choice(["", *enough])
         fields["licences"] = random.randint(1, 2) if sometimes("licences", 0.1) else 0
     if sometimes("array", 0.25):
         fields["tasks"] = random.choice((2, 3, 5, 8, 12, 30))

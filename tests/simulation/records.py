@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tests.simulation.job_requests import NODE_CORES, NODE_GPUS, JobRequest
+from tests.simulation.job_requests import GPU_TYPES, NODE_CORES, NODE_GPUS, JobRequest
 
 
 class Violation(AssertionError):
@@ -91,6 +91,11 @@ class Records:
         gpus = sum(each.request["ngpus"] for each in runs)
         if cores > NODE_CORES or gpus > NODE_GPUS:
             raise Violation(f"node {run.node.id} was given {cores} cores and {gpus} GPUs to run")
+        types = [name for each in runs for name in each.request["gpu_types"]]
+        if len(types) != gpus or any(types.count(name) > GPU_TYPES.count(name) for name in types):
+            raise Violation(f"node {run.node.id} was given GPUs of the types {types} to run")
+        if (wanted := run.job.request.gpu_type) and set(run.request["gpu_types"]) != {wanted}:
+            raise Violation(f"a job that asked for {wanted} was given {run.request['gpu_types']}")
 
     def on_started(self, run):
         if not run.is_first:

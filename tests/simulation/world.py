@@ -8,7 +8,7 @@ from contextlib import suppress
 from scheduling.loop.scheduler import DeposedError, Scheduler
 from scheduling.sitefile import applying, schema
 from tests.simulation.checks import Checks
-from tests.simulation.job_requests import LICENCES, NODE_CORES, NODE_GPUS
+from tests.simulation.job_requests import GPU_TYPES, LICENCES, NODE_CORES, NODE_GPUS
 from tests.simulation.network import SimulatedLinks
 from tests.simulation.nodes import SimulatedNode
 from tests.simulation.processes import Crash, Process, Processes
@@ -31,7 +31,7 @@ AMPLE_HOURS = 1_000_000
 def node_table(name):
     """Return a node's table for the site file. No connection is ever made to its address."""
     size = {"cpus": NODE_CORES, "gpus": NODE_GPUS, "mem": "128GB"}
-    return {"name": name, "ssh": f"root@{name}.invalid", **size}
+    return {"name": name, "ssh": f"root@{name}.invalid", "gpu_types": list(GPU_TYPES), **size}
 
 
 def apply_settings(**sections):

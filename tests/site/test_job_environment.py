@@ -32,6 +32,26 @@ def test_a_job_can_open_only_its_own_devices(world, new_site):
     assert sh.read("seen").split() == [f"{seen}.PCI_BUS_ID" for seen in ("a.0", "b.0", ".")]
 
 
+@pytest.mark.needs("root", "cgroups")
+def test_jobs_and_steps_get_the_devices_of_the_types_that_they_ask_for(world, new_site):
+    site, devices = new_site(), world.directory()
+    for name, minor in (("small", 5), ("large", 7)):
+        os.mknod(devices / name, stat.S_IFCHR | 0o666, os.makedev(1, minor))
+    node = f'name = "n01"\ncpus = 4\ngpu_devices = ["{devices}/large", "{devices}/small"]\n'
+    node += 'gpu_types = ["a100", "1g.10gb"]\n'
+    sh = Shell(site.up(f"[[nodes]]\n{node}{site.node_keys(ssh=False)}"), devices)
+    sh.write("opens", "for d in small large; do true 2>&- < $d && echo $d; done; true\n")
+    for name in ("a100", "1g.10gb"):
+        sh.begin(f"sbatch --gres=gpu:{name}:1", f"#!/bin/sh\nsh opens >> seen\n{sh.barrier}")
+    assert sh.read("seen").split() == ["large", "small"]
+    sh.open_barrier()
+    steps = "".join(f"srun --gres=gpu:{name}:1 sh opens\n" for name in ("a100", "1g.10gb", "t4"))
+    sh.finish("sbatch -o out --gres=gpu:a100:1,gpu:1g.10gb:1", f"#!/bin/sh\n{steps}true\n")
+    large, small, refusal = sh.read("out").splitlines()
+    assert (large, small) == ("large", "small")
+    assert "too few t4 GPUs" in refusal
+
+
 @pytest.mark.needs("modules")
 @pytest.mark.parametrize(
     "command", ["qsub -j oe", "qsub -cwd -j y", "sbatch", "sbatch --export=NONE"]

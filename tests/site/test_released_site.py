@@ -141,6 +141,7 @@ def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     assert [site.job(job)["state"] for job in jobs] == states
     suspenders = execute(site, "SELECT suspended_by FROM scheduling_attempt WHERE ended_at IS NULL")
     assert sorted(suspenders) == [("",)] * 5 + [("admin",)]
+    assert execute(site, "SELECT count_threads, count_mig_instances FROM nodes_node") == [(1, 0)]
     assert "State=INACTIVE" in sh("scontrol show reservation r")
     assert site.fairway("doctor").stdout == "The database and 1 node agree.\n"
 

@@ -77,6 +77,7 @@ def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, n
         "gpu_seconds": 0,
         "runs": 4,
     }
+    assert execute(site, "SELECT DISTINCT count_threads FROM nodes_node") == [(True,)]
     sh("qrls 5")
     assert [site.wait(job_id)["state"] for job_id in (5, 6)] == ["completed", "completed"]
     assert sh.finish("sbatch --wrap true") == 7

@@ -30,8 +30,8 @@ class NodeGpus:
         for gpu in self._found:
             if gpu.device in (path, real_path):
                 return gpu
-            if gpu.parents[:1] in ((path,), (real_path,)):
-                return Gpu(gpu.parents[0], "", gpu.model, gpu.numa_node)
+            if gpu.card in (path, real_path):
+                return Gpu(gpu.card, "", gpu.model, gpu.numa_node)
         return Gpu(path, "", "")
 
     def numa_node(self, number: int) -> int:
@@ -99,13 +99,13 @@ class NodeGpus:
 
     def _files(self, gpu: Gpu) -> list[str]:
         """Return the device files that a GPU needs. A whole card has those of its instances."""
-        parts = [part for part in self._found if part.parents[:1] == (gpu.device,)]
+        parts = [part for part in self._found if part.card == gpu.device]
         paths = (path for each in (gpu, *parts) for path in (*each.parents, each.device))
         return list(dict.fromkeys(paths))
 
     def _cuda_numbers(self, own: list[Gpu], denies_devices: bool) -> list[int] | None:
         """CUDA numbers the cards that a process can open from 0, in PCI bus order."""
-        cards = list(dict.fromkeys((*gpu.parents, gpu.device)[0] for gpu in self._found))
+        cards = list(dict.fromkeys(gpu.card for gpu in self._found))
         wanted = [gpu.device for gpu in own]
         views: list[Collection[str]] = [wanted]
         if not denies_devices:

@@ -20,6 +20,7 @@ def hardware() -> Message:
     memory = _read_meminfo()
     mig.names.cache_clear()  # In case nvidia-smi failed before.
     cards = gpus.discover()
+    whole = {gpu.card: gpu for gpu in cards}  # Each card once, however many instances it has.
     return {
         "hostname": system.nodename,
         "address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]),  # This node's own.
@@ -32,6 +33,7 @@ def hardware() -> Message:
         "gpu_models": [card.model for card in cards],
         "gpu_types": [card.type for card in cards],
         "gpu_devices": [card.device for card in cards],
+        "gpu_cards": [[card.card, gpus.short_type(card.model)] for card in whole.values()],
         "gpu_numa_nodes": [card.numa_node for card in cards],
         "python": ".".join(map(str, sys.version_info[:3])),
     }

@@ -26,6 +26,11 @@ class Gpu(NamedTuple):
     parents: tuple[str, ...] = ()  # An instance also needs the files of its card and GPU instance.
 
     @property
+    def card(self) -> str:
+        """The device file of the whole card."""
+        return self.parents[0] if self.parents else self.device
+
+    @property
     def type(self) -> str:
         return self.profile or short_type(self.model)
 

@@ -21,6 +21,7 @@ RESOURCES = {
     "ncpus": "Cores, in one chunk.",
     "mem": "Memory for the whole job. A number alone is bytes.",
     "ngpus": "GPUs for the whole job.",
+    "gpu_type": "The type of its GPUs, or of a chunk's, such as `a100`. Also `gpu_model`.",
     "mpiprocs": "Lines in `PBS_NODEFILE` for each chunk.",
     "ompthreads": "`OMP_NUM_THREADS`; by default the chunk's cores.",
     "nodes": "Torque's: `N:ppn=P:gpus=G:feature`, or a node's name in place of N.",

@@ -18,6 +18,7 @@ RESOURCES = {
     "memory": "Memory for each slot. A number alone is GB. Also `mem`.",
     "scratch": "Scratch space for each slot. A number alone is GB.",
     "gpus": "GPUs for the whole job. Also `gpu`, `ngpus`.",
+    "gpu_type": "Their type, such as `a100`, or patterns joined by `|`. Also `gpu_model`.",
     "slots": "That many cores on one node, with no parallel environment.",
     "h_vmem": "Address space for each slot; also its memory, if nothing else says.",
     "h_rss": "Memory for each slot, if `memory` does not say.",
