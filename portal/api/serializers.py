@@ -149,13 +149,16 @@ class JobSummarySerializer(serializers.ModelSerializer[Job]):
     user = serializers.CharField(source="owner.username")
     project = serializers.CharField(source="project.name")
     queue = serializers.CharField(source="queue.name")
+    components = serializers.SerializerMethodField(
+        help_text="If it is part of a heterogeneous job, the ids of all the components."
+    )
 
     class Meta:
         model = Job
         fields = (
             *("id", "name", "state", "reason", "exit_status", "user", "project", "queue"),
             *("dialect", "ncpus", "mem_bytes", "ngpus", "walltime_seconds", "array", "task_count"),
-            *("completed_count", "failed_count", "cancelled_count"),
+            *("completed_count", "failed_count", "cancelled_count", "components"),
             *("submitted_at", "started_at", "ended_at"),
             *("expected_start", "protected", "advice"),
         )
@@ -170,6 +173,9 @@ class JobSummarySerializer(serializers.ModelSerializer[Job]):
 
     def get_reason(self, job: Job) -> str:
         return privacy.visible_reason(self.context["request"].user, job)
+
+    def get_components(self, job: Job) -> list[int]:
+        return list(job.component_ids) if job.het_size else []
 
     def get_exit_status(self, job: Job) -> int | None:
         return job.exit_status if job.ended_at else None

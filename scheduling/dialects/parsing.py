@@ -15,9 +15,11 @@ from scheduling.dialects import DIALECTS, SLURM, checkpointing, values, variable
 from scheduling.dialects.base import Aliases, Dialect
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge import request_files
+from scheduling.dialects.slurm import components
 
 MAX_CONDITIONS = 10_000
 MAX_WARNINGS = 20
+_Source = tuple[Dialect | None, ParsedOptions]
 
 
 def detect_dialect(text: str, preferred: Dialect) -> Dialect | None:
@@ -37,6 +39,7 @@ def parse_submission(
     header: Dialect | None,
     defaults: Sequence[ParsedOptions] = (),
     options: Sequence[ParsedOptions] = (),
+    later_options: Sequence[ParsedOptions] = (),
     arguments: Sequence[str] = (),
     path: str = "STDIN",
     prefix: str | None = None,
@@ -47,7 +50,45 @@ def parse_submission(
     `command` is the dialect of the submitting command, and so of `defaults` and `options`. `header`
     is the dialect whose directives are read, if any, and `prefix` replaces its usual one. From
     weakest to strongest, the sources are `defaults`, the directives and `options`.
+
+    The script or the command line may have several components. `later_options` then replace the
+    last of `options` in turn, and as in Slurm the final ones also serve any further components.
     """
+    warnings: list[str] = []
+    directives = [ParsedOptions()]
+    if header:
+        rules = header.header
+        if prefix is not None:
+            rules = dataclasses.replace(rules, prefix=prefix)
+        directives = rules.read(text, header.options, warnings)
+    count = max(len(directives), len(later_options) + 1)
+    submissions = []
+    inherited: list[_Source] = []
+    for offset in range(count):
+        own = directives[offset] if offset < len(directives) else ParsedOptions()
+        if 0 < offset <= len(later_options):
+            options = [*options[:-1], later_options[offset - 1]]
+        dialects = [*[command] * len(defaults), header, *[command] * len(options)]
+        given = request_files.after_clear([*defaults, own, *options])
+        sources = [*inherited, *zip(dialects, given, strict=True)]
+        submissions.append(_new_submission(text, origin, command, header, path))
+        submissions[-1].warnings += warnings
+        _apply_sources(submissions[-1], sources, arguments, aliases or {})
+        if count > 1:
+            components.check(submissions[-1].spec)
+            of_slurm = (source for dialect, source in sources if dialect is SLURM)
+            inherited = [(SLURM, components.propagated(of_slurm))]
+    leader = submissions[0]
+    leader.later_components = submissions[1:]
+    for component in leader.later_components:
+        for flag in ("wait", "quiet", "terse", "test_only"):
+            setattr(leader, flag, getattr(leader, flag) or getattr(component, flag))
+    return leader
+
+
+def _new_submission(
+    text: str, origin: Origin, command: Dialect, header: Dialect | None, path: str
+) -> Submission:
     main = SLURM if header is SLURM else command
     submission = main.new_submission(origin)
     spec = submission.spec
@@ -57,17 +98,16 @@ def parse_submission(
     spec.submit_dir = origin.directory
     spec.submit_host = origin.host
     submission.script = text
-    directives = ParsedOptions()
-    if header:
-        rules = header.header
-        if prefix is not None:
-            rules = dataclasses.replace(rules, prefix=prefix)
-        directives = rules.read(text, header.options, submission.warnings)
-    dialects = [*[command] * len(defaults), header, *[command] * len(options)]
-    sources = request_files.after_clear([*defaults, directives, *options])
-    for dialect, source in zip(dialects, sources, strict=True):
+    return submission
+
+
+def _apply_sources(
+    submission: Submission, sources: list[_Source], arguments: Sequence[str], aliases: Aliases
+) -> None:
+    spec, origin = submission.spec, submission.origin
+    for dialect, source in sources:
         if dialect:
-            dialect.apply(source, submission, aliases or {})
+            dialect.apply(source, submission, aliases)
     submission.arguments += arguments
     if submission.export_all:
         submission.environment = variables.inherited(origin.environment)
@@ -80,7 +120,6 @@ def parse_submission(
         DIALECTS[name].finish(submission)
     variables.check_size(submission.environment | submission.variables, submission.arguments)
     check_submission(submission)
-    return submission
 
 
 def check_submission(submission: Submission) -> None:

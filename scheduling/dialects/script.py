@@ -135,14 +135,7 @@ class HeaderRules:
             kinds.append(rf"(?P<command>{_BLANK}*+(?!{marker})[^\s#:])")
         return re.compile(f"\n(?:{'|'.join(kinds) or '(?!)'})")
 
-    def read(self, script: str, table: OptionTable, warnings: list[str]) -> ParsedOptions:
-        """Parse the directives of a script that has one component."""
-        [options] = self.read_components(script, table, warnings)
-        return options
-
-    def read_components(
-        self, script: str, table: OptionTable, warnings: list[str]
-    ) -> list[ParsedOptions]:
+    def read(self, script: str, table: OptionTable, warnings: list[str]) -> list[ParsedOptions]:
         """Parse all of the script's directives, and return the options of each component."""
         components: list[list[GivenOption]] = [[]]
         size = 0
@@ -156,7 +149,7 @@ class HeaderRules:
                 )
             options = table.scan(split_words(text, number), line=number, budget=budget)
             components[-1] += options.given
-            if len(options.operands) == 1 and options.operands[0].lower() in self.separators:
+            if not options.given and " ".join(options.operands).lower() in self.separators:
                 components.append([])
                 check_component_count(len(components), number)
             elif options.operands:

@@ -3,6 +3,7 @@
 `launch_message` is where a `JobSpec` field that acts on the node is passed to the agent.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -26,6 +27,7 @@ from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import State
 from scheduling.dialects import containers, job_environment, mpi
 from scheduling.dialects.base import RunContext
+from scheduling.dialects.slurm.components import group_variables
 from scheduling.lifecycle import launch_failures, migration
 from scheduling.models import Attempt, Payload, Site, Task
 
@@ -50,6 +52,13 @@ def run_context(task: Task, site: Site, arch: str = "", position: int = 0) -> Ru
         restarts=max(task.runs - 1, 0),
         position=position,
     )
+
+
+def component_variables(components: Sequence[Attempt], site: Site) -> dict[str, str]:
+    """Return SLURM_HET_SIZE and SLURM_*_HET_GROUP_N, or nothing for a job with no components."""
+    runs = [(attempt.job.spec, run_context(attempt.task, site)) for attempt in components]
+    own = [job_environment.build(spec, run, also="slurm").variables for spec, run in runs]
+    return group_variables(own) if own else {}
 
 
 def stop_token(attempt: Attempt, config: ClusterConfig) -> str:
@@ -100,11 +109,16 @@ def payload_fields(attempt: Attempt, node_id: int, payload: Payload) -> PayloadF
 
 
 def launch_message(
-    attempt: Attempt, node_id: int, payload: Payload | None, config: ClusterConfig
+    attempt: Attempt,
+    node_id: int,
+    payload: Payload | None,
+    config: ClusterConfig,
+    components: Sequence[Attempt] = (),
 ) -> Message:
     """Return the message that starts an attempt on one of its nodes.
 
-    Without `payload`, the message has the key by which the agent fetches that.
+    Without `payload`, the message has the key by which the agent fetches that. `components` are
+    the attempts of all the components, if the job is heterogeneous.
     """
     job = attempt.job
     spec = job.spec
@@ -118,7 +132,9 @@ def launch_message(
     is_first_node = position == 0
     directions = {request.direction for request in spec.staging if is_first_node}
     setting = job_environment.build(spec, run)
-    setting.variables.update(_mpi_workarounds([config.nodes[pk] for pk in attempt.node_ids]))
+    node_ids = [pk for each in components or [attempt] for pk in each.node_ids]
+    setting.variables.update(_mpi_workarounds([*filter(None, map(config.nodes.get, node_ids))]))
+    setting.variables.update(component_variables(components, site))
     stdout, stderr = job_environment.output_paths(spec, run)
     has_mixed_gpus = node_id in config.cluster.mixed_gpus
     request = LaunchRequest(
@@ -127,7 +143,8 @@ def launch_message(
         label=f"{label}.{token}",
         number=run.number,
         runs_once=not spec.rerunnable,
-        nodes=len(run.shares),
+        # Each other component counts as a node, so that even a lone node waits for `go`.
+        nodes=len(run.shares) + max(job.het_size - 1, 0),
         position=position,
         interactive=bool(spec.interactive) and is_first_node,
         in_browser=spec.interactive == "browser",
@@ -294,7 +311,9 @@ def desired_state_messages(attempt: Attempt) -> list[Message]:
     """
     if attempt.stop_cause:
         takes_checkpoint = attempt.stop_cause == "requeue" or attempt.preempt_how == "cancel"
-        stop = {"type": "stop", "attempt": attempt.pk, "cause": attempt.stop_cause}
+        # To the node, the failure of another component is a cancel.
+        cause = "cancelled" if attempt.stop_cause == "failed" else attempt.stop_cause
+        stop = {"type": "stop", "attempt": attempt.pk, "cause": cause}
         return [{**stop, "checkpoint": takes_checkpoint}]
     return [
         {

@@ -223,6 +223,8 @@ def _store_result(attempt: Attempt, report: Message, now: datetime) -> None:
     attempt.output_host = report.get("output_host", "")
     attempt.unconfirmed = report.get("unconfirmed", False)
     attempt.cause = _cause_of_end(attempt, attempt.ended_at, report)
+    if attempt.cause == "done":  # The process that only held the component's nodes was killed.
+        attempt.exit_code, attempt.signal = 0, None
     # A requeue that discards the run's work sets the flag beforehand. It holds only if that
     # requeue is what ended the run.
     was_discarded = attempt.lost_by_site and attempt.cause == "requeue"
@@ -265,7 +267,7 @@ def _describe_end(attempt: Attempt, detail: str, node: str) -> str:
             mem_bytes = next(share.mem_bytes for share in attempt.shares if share.node == node)
             where = f" on {node}" if len(attempt.placement) > 1 else ""
             return f"Killed for using more than its {units.format_size(mem_bytes)} of memory{where}"
-        case "walltime":
+        case "walltime" if not attempt.stop_cause:
             limit = units.format_duration(attempt.walltime_seconds or attempt.running_seconds)
             advice = ". Requeue it to go on from its checkpoint" if attempt.task.checkpoint else ""
             if detail and not attempt.started_at:

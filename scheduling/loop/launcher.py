@@ -126,7 +126,9 @@ class Launcher:
         self, attempt: Attempt, node_id: int, payload: Payload | None, config: ClusterConfig
     ) -> None:
         """Send a launch request, and whatever the node has ignored because it came before that."""
-        request = launch_requests.launch_message(attempt, node_id, payload, config)
+        job = attempt.job
+        components = self.active_jobs.component_attempts(job) if job.het_size else ()
+        request = launch_requests.launch_message(attempt, node_id, payload, config, components)
         request["predecessors"] = self.fencing.predecessors(attempt, node_id, config)
         self.node_manager.send_to_node(node_id, request)
         if attempt.task.state != State.STARTING:  # It has been stopped or suspended already.

@@ -168,6 +168,7 @@ class Scheduler:
         self.dependency_tracker.resolve(changes)
         self._start_and_preempt_jobs(changes)
         self._cancel_unstarted_immediate_jobs(changes)
+        self.dispatcher.keep_components_in_step(changes)
         self.dependency_tracker.note_transitions(changes)  # For the next pass.
 
     @contextmanager
@@ -236,6 +237,8 @@ class Scheduler:
         for job in jobs:
             if job.shape.immediate and job.live_tasks:
                 self.immediate_jobs.add(job)
+            if job.het_size:
+                self.dispatcher.heterogeneous_jobs.note_loaded(job)
             self._forget_if_finished(job)
 
     def _follow_up_tasks(

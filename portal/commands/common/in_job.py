@@ -8,6 +8,7 @@ from portal.commands.common.call import Call
 from portal.commands.common.inherited_limits import from_caller
 from portal.server import served_request
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
+from scheduling.core.jobspec import MAX_COMPONENTS
 from scheduling.core.units import id_or_none
 from scheduling.dialects import mpi
 from scheduling.execution import file_staging
@@ -25,8 +26,9 @@ def own_attempt(call: Call, job_id: str = "") -> Attempt | None:
         number = id_or_none(digits) or 0
         named = attempts.filter(Q(task__number=number) | Q(job=number))
         if plus:
-            component = id_or_none(offset)
-            named = attempts.filter(job=number + (component or 0), job__het_offset=component)
+            if (component := id_or_none(offset)) is None or component >= MAX_COMPONENTS:
+                return None
+            named = attempts.filter(job=number + component, job__het_offset=component)
         # In a Slurm array, prefer the task that has this id as its own.
         attempt = min(named, key=lambda each: each.task.number != number, default=None)
     else:

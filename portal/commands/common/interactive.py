@@ -44,15 +44,20 @@ class StageHooks(NamedTuple):
 
 
 def read_submission(
-    call: Call, dialect: Dialect, options: Sequence[ParsedOptions], name: str
+    call: Call,
+    dialect: Dialect,
+    options: Sequence[ParsedOptions],
+    name: str,
+    later_options: Sequence[ParsedOptions] = (),
 ) -> Submission:
-    """Parse the options of a job that has no script."""
+    """Parse the options of a job that has no script. `later_options` are for more components."""
     return parsing.parse_submission(
         "#!/bin/sh\n",
         call.origin,
         dialect,
         header=None,
         options=options,
+        later_options=later_options,
         path=name,
         aliases=call.config.aliases,
     )

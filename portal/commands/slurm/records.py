@@ -189,12 +189,19 @@ class JobRecord:
 
     @property
     def id(self) -> str:
-        """The id as squeue shows it: `12`, `12_3`, `12_[4-9]` or `12.batch`."""
-        text = str(self.task.job_id)
+        """The id as squeue shows it: `12`, `12_3`, `12_[4-9]`, `12+1` or `12.batch`."""
+        text = self.job.slurm_id
         if self.task.job.array:
             is_range = len(self.task.indices) > 1
             text += f"_[{self.array_tasks}]" if is_range else f"_{self.array_tasks}"
         return f"{text}.{self.step}" if self.step else text
+
+    @property
+    def het_ids(self) -> tuple[object, object, str]:
+        """The id of the job's first component, its own offset, and the ids of all components."""
+        if not (isinstance(job := self.job, Job) and job.het_size):
+            return "N/A", "N/A", "N/A"
+        return job.leader_id, job.het_offset, f"{job.leader_id}-{job.component_ids[-1]}"
 
     @property
     def name(self) -> str:

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 
-from portal.commands.common import interactive, job_submission
+from portal.commands.common import in_job, interactive, job_submission
 from portal.commands.common.call import Call
 from scheduling.dialects import SLURM, hostlist, mpi
 from scheduling.dialects.base import JobEnvironment
-from scheduling.dialects.options import Option, OptionTable
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
+from scheduling.dialects.slurm import components
 from scheduling.dialects.slurm.options import ALLOCATION_OPTIONS, FROM_ENVIRONMENT
-from scheduling.execution.launch_requests import run_context
+from scheduling.execution.launch_requests import component_variables, run_context
 from scheduling.models import Attempt, Job, Task
 
 OPTIONS = OptionTable(
-    "salloc [options] [command [arguments]]",
+    "salloc [options] [: options] ... [command [arguments]]",
     *ALLOCATION_OPTIONS,
     Option("--x11", "[WHICH]", "Accepted; give it to srun."),
     Option("--no-shell", help="Only hold the nodes, for srun --jobid, until scancel."),
@@ -51,7 +52,10 @@ def report_if_busy(call: Call) -> Callable[[Job, Task], None]:
 
 
 def run(call: Call) -> int:
-    options = OPTIONS.scan([*call.options_from(_FROM_ENVIRONMENT), *call.arguments])
+    implied = OPTIONS.scan(call.options_from(_FROM_ENVIRONMENT))
+    segments = components.scan(OPTIONS, call.arguments)
+    given = [each for segment in (implied, *segments) for each in segment.given]
+    options = ParsedOptions(given, segments[-1].operands)  # For what concerns the command itself.
     call.handle_help(options, OPTIONS)
 
     def report(*lines: str) -> None:
@@ -62,7 +66,8 @@ def run(call: Call) -> int:
         report(f"Pending job allocation {job.id}", f"job {job.id} queued and waiting for resources")
 
     def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
-        nodes = hostlist.fold(share.node for share in attempt.shares)
+        attempts = in_job.component_attempts(attempt) or [attempt]
+        nodes = hostlist.fold(dict.fromkeys(n for each in attempts for n in each.node_names))
         report(f"Granted job allocation {job.id}", f"Nodes {nodes} are ready for job")
         return _local_command_plan(call, options.operands, job, attempt)
 
@@ -75,11 +80,13 @@ def run(call: Call) -> int:
         hooks = interactive.StageHooks(on_wait, on_start, on_end, options.get("immediate", 0))
         return interactive.resume(call, hooks)
     name = options.operands[0] if options.operands else "interactive"
-    submission = interactive.read_submission(call, SLURM, [options], name)
+    first, *later = (ParsedOptions([*implied.given, *each.given]) for each in segments)
+    submission = interactive.read_submission(call, SLURM, [first], name, later)
     submission.spec.container_is_for_steps = bool(submission.spec.container)
     if "no-shell" in options:
+        for component in submission.components if "job-name" not in options else ():
+            component.spec.name = "no-shell"
         spec = submission.spec
-        spec.name = options.get("job-name", "no-shell")
         spec.stdout = "/dev/null"
         spec.rerunnable = False
         submission.script = _HOLD_UNTIL_CANCELLED
@@ -101,6 +108,7 @@ def _local_command_plan(
         for name, value in for_slurm.variables.items()
         if name.startswith("SLURM_") and name not in _NODE_VARIABLES
     }
+    variables |= component_variables(in_job.component_attempts(attempt), call.config.site)
     hosts = call.config.cluster.hosts
     local_nodes = [host.name for host in hosts if host.is_called(call.origin.host)]
     for_mpi = JobEnvironment()

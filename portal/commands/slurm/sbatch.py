@@ -10,6 +10,8 @@ from portal.commands.slurm.formatting import timestamp
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM, parsing, script
+from scheduling.dialects.options import ParsedOptions
+from scheduling.dialects.slurm import components
 from scheduling.dialects.slurm.options import FROM_ENVIRONMENT
 from scheduling.models import SchedulerState
 
@@ -47,15 +49,18 @@ def _print_dry_run(call: Call, submission: Submission) -> None:
     admitted, (reason, estimate) = job_submission.predict_start(call, submission)
     number = SchedulerState.objects.get().next_number
     start = timestamp(call, estimate.start, "an unknown time")
-    call.print_error(
-        f"sbatch: Job {number} to start at {start} using {admitted.spec.total_cpus} processors "
-        f"on nodes {admitted.nodes} in partition {admitted.queue}",
-        *(f"sbatch: {text}" for text in (reason, estimate.advice) if text),
-    )
+    for offset, each in enumerate(admitted.components):
+        call.print_error(
+            f"sbatch: Job {number + offset} to start at {start} using {each.spec.total_cpus} "
+            f"processors on nodes {each.nodes} in partition {each.queue}"
+        )
+    call.print_error(*(f"sbatch: {text}" for text in (reason, estimate.advice) if text))
 
 
 def _read_submission(call: Call) -> Submission:
-    options = OPTIONS.scan(call.arguments)
+    segments = components.scan(OPTIONS, call.arguments)
+    given = [each for segment in segments for each in segment.given]
+    options = ParsedOptions(given, segments[-1].operands)  # For what concerns the command itself.
     call.handle_help(options, OPTIONS)
     path, *arguments = options.operands or ["-"]
     if "wrap" in options:
@@ -74,7 +79,8 @@ def _read_submission(call: Call) -> Submission:
         call.origin,
         SLURM,
         header=header,
-        options=[OPTIONS.scan(call.options_from(FROM_ENVIRONMENT)), options],
+        options=[OPTIONS.scan(call.options_from(FROM_ENVIRONMENT)), segments[0]],
+        later_options=segments[1:],
         arguments=arguments,
         path="sbatch" if path == "-" else path,
         aliases=call.config.aliases,

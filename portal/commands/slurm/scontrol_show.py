@@ -83,8 +83,10 @@ def _show(call: Call, entity: str, name: str, one_line: bool) -> None:
 
 def _job_blocks(call: Call, name: str) -> Iterator[Block]:
     """Yield the named job or, with no name, every job that is unfinished or has just ended."""
+    selections: list[lookup.Selection] | None
     if name:
-        jobs, selections = Job.objects.all(), [lookup.find(values.job_ref(name))]
+        ref = values.job_ref(name)
+        jobs, [selections] = Job.objects.all(), lookup.with_components([ref], [lookup.find(ref)])
     else:
         recent = Q(ended_at=None) | Q(ended_at__gt=call.origin.now - records.MIN_JOB_AGE)
         jobs, selections = Job.objects.filter(recent), None
@@ -103,10 +105,13 @@ def _job_block(row: JobRecord, call: Call) -> Block:
     output = row.output_paths
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
     array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
+    leader, offset, id_set = row.het_ids
+    component = f" HetJobId={leader} HetJobOffset={offset}" if job.het_size else ""
     eligible = None if row.task.blocked or row.task.holds else job.not_before or job.submitted_at
     explanation = task_facts.explanation(row.task, call.estimator, call.user)
     return [
-        f"JobId={row.number}{array} JobName={job.name}",
+        f"JobId={row.number}{array}{component} JobName={job.name}",
+        *([f"HetJobIdSet={id_set}"] if job.het_size else []),
         f"UserId={job.account}({uid}) GroupId={group}({gid}) MCS_label=N/A",
         f"Priority={row.priority} Nice={-spec.priority} Account={spec.project} QOS=(null)",
         f"JobState={row.state} Reason={row.reason} Dependency={row.dependency}",

@@ -1,17 +1,19 @@
 """srun, which runs a step in a job, or a new job for one step.
 
 In a job, the server plans the step (step_plan.py), and the client runs it (portal/client/steps).
-Outside a job, srun submits an interactive job whose command is srun again.
+Outside a job, srun submits an interactive job whose command is srun again. With several
+programs, that job is heterogeneous, and has a component for each.
 """
 
 from portal.commands.common import in_job, inherited_limits, interactive
 from portal.commands.common.call import Call
-from portal.commands.slurm import multi_prog, srun_options, step_plan, step_request
+from portal.commands.slurm import het_steps, multi_prog, srun_options, step_request
 from portal.commands.slurm.salloc import report_if_busy
 from portal.commands.slurm.srun_options import OPTIONS
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects import SLURM
+from scheduling.dialects import SLURM, paths, script
 from scheduling.dialects.options import GivenOption, ParsedOptions
+from scheduling.dialects.slurm.options import STEP_DEFAULTS
 from scheduling.models import Attempt, Job
 
 __all__ = ["OPTIONS", "run"]
@@ -45,7 +47,7 @@ def run(call: Call) -> int:
     if call.has_old_client:
         _run_new_client(call, attempt)
     else:
-        plan = step_plan.build(call, [(attempt, programs)])
+        plan = het_steps.plan(call, attempt, programs)
         _warn_of_options(call, programs)
         call.run_in_job(**plan)
     call.exit(None)
@@ -72,36 +74,59 @@ def _run_new_client(call: Call, attempt: Attempt) -> None:
 
 
 def _submit_new_job(call: Call, programs: list[ParsedOptions]) -> int:
-    if len(programs) > 1:
-        raise RequestError(ErrorCode.UNSUPPORTED, "several programs need a job: use salloc")
-    options = step_request.with_host_file(
-        call, srun_options.with_variables(call, programs[0], None)
-    )
-    options, _ = multi_prog.read(call, options, position=0)
+    script.check_component_count(len(programs))
+    if any("het-group" in options for options in programs):
+        raise RequestError(ErrorCode.UNSUPPORTED, "--het-group works only inside a job")
+    complete = []
+    for position, given in enumerate(het_steps.with_propagated(programs)):
+        options = srun_options.with_variables(call, given, None)
+        options = step_request.with_host_file(call, options, position)
+        complete.append(multi_prog.read(call, options, position)[0])
     _warn_of_options(call, programs)
-    # With --overcommit the tasks need no cores of their own, so their number only sizes the step.
-    counts = options.occurrences("ntasks", "ntasks-per-node") if "overcommit" in options else []
-    for_job = [
+    first = complete[0]
+    for_job, *for_later = map(_options_of_job, complete)
+    submission = interactive.read_submission(call, SLURM, [for_job], first.operands[0], for_later)
+    submission.spec.x11 = "x11" in first
+    submission.spec.container_is_for_steps = bool(submission.spec.container)
+    words = _words_of_step(call, first, is_first=True)
+    for options in complete[1:]:
+        words += [":", *_words_of_step(call, options, is_first=False)]
+    is_one_task = submission.spec.chunk_count == 1 and not (for_later or _counts_of_step(first))
+    if call.at_terminal and is_one_task:
+        words.insert(0, "--unbuffered")  # The srun in the job cannot see the terminal.
+    job = interactive.submit(call, submission, ["srun"], words, terminal="pty" in first)
+    return interactive.start_waiting(call, job)
+
+
+def _counts_of_step(options: ParsedOptions) -> list[GivenOption]:
+    """With --overcommit the tasks need no cores, so their number sizes only the step."""
+    return options.occurrences("ntasks", "ntasks-per-node") if "overcommit" in options else []
+
+
+def _options_of_job(options: ParsedOptions) -> ParsedOptions:
+    counts = _counts_of_step(options)
+    return ParsedOptions(
         given
         for given in step_request.with_distinct_hosts(options).given
         if given.option in srun_options.JOB_OPTIONS
         and not given.option.ignored
         and given not in counts
-    ]
-    submission = interactive.read_submission(
-        call, SLURM, [ParsedOptions(for_job)], options.operands[0]
     )
-    submission.spec.x11 = "x11" in options
-    submission.spec.container_is_for_steps = bool(submission.spec.container)
-    for_step = [given for given in options.given if given.option in _STEP_OPTIONS]
-    for_step += [*counts, *options.occurrences(*_ALSO_FOR_THE_STEP)]
+
+
+def _words_of_step(call: Call, options: ParsedOptions, *, is_first: bool) -> list[str]:
+    """Return one program's part of the command line of the srun in the new job."""
+    wanted = _STEP_OPTIONS if is_first else srun_options.PROGRAM_OPTIONS
+    for_step = [given for given in options.given if given.option in wanted]
+    for_step += [*_counts_of_step(options), *options.occurrences(*_ALSO_FOR_THE_STEP)]
     if step_request.is_arbitrary(options):
         for_step += options.occurrences("nodelist")
-    words = [*map(_as_long_option, for_step), "--", *options.operands]
-    if call.at_terminal and submission.spec.chunk_count == 1 and not counts:
-        words.insert(0, "--unbuffered")  # The srun in the job cannot see the terminal.
-    job = interactive.submit(call, submission, ["srun"], words, terminal="pty" in options)
-    return interactive.start_waiting(call, job)
+    words = [*map(_as_long_option, for_step)]
+    if not is_first:  # That srun has the directory and the variables of the first component.
+        words += map(_as_long_option, options.occurrences("container", *STEP_DEFAULTS))
+        if "chdir" in options:
+            words.append(f"--chdir={paths.join(call.origin.directory, options['chdir'])}")
+    return [*words, "--", *options.operands]
 
 
 def _wait_for_new_job(call: Call, options: ParsedOptions) -> int:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from portal.commands.common.call import Call
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.jobspec import MAX_COMPONENTS
 from scheduling.dialects import hostlist, values, variables
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions, one_of
 from scheduling.dialects.slurm import step_parsers
@@ -22,6 +23,17 @@ def _mpi_type(text: str) -> str:
 
 def _from_zero(text: str) -> int:
     return units.parse_count(text, 0)
+
+
+def _offsets(text: str) -> list[int]:
+    """Parse --het-group into the numbers of components, in order."""
+    offsets: set[int] = set()
+    for item in text.removeprefix("[").removesuffix("]").split(","):
+        first, dash, last = item.partition("-")
+        low = units.parse_count(first, 0, MAX_COMPONENTS - 1)
+        high = units.parse_count(last, low, MAX_COMPONENTS - 1) if dash else low
+        offsets.update(range(low, high + 1))
+    return sorted(offsets)
 
 
 def _hosts_or_file(text: str) -> list[str] | str:
@@ -82,6 +94,7 @@ OPTIONS = OptionTable(
     *PROGRAM_OPTIONS,
     Option("--x11", "[WHICH]", "Show its windows on your DISPLAY."),
     Option("--jobid", "JOB", "Run in that job of yours."),
+    Option("--pack-group --het-group", "N,N-N", "Run in these components of the job.", _offsets),
     *JOB_OPTIONS,
     *(
         Option(names, "N", ignored="srun has no daemons or ports of Slurm's")

@@ -14,7 +14,6 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import JobSpec, Origin
 from scheduling.dialects import SGE, SLURM, script
 from scheduling.dialects.base import Dialect
-from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.script_editing.base import Writer
 from scheduling.dialects.script_editing.fields import EMPTY, ScriptFields, SiteNames, fields_of
 from scheduling.dialects.script_editing.header import Header
@@ -43,11 +42,12 @@ class ParsedScript(NamedTuple):
     fields: ScriptFields
     spec: JobSpec
     errors: list[RequestError]
-    is_heterogeneous: bool = False  # The fields are then those of its first component.
 
 
-def _refuse_heterogeneous(parsed: ParsedScript) -> None:
-    if parsed.is_heterogeneous:
+def _refuse_heterogeneous(text: str, dialect: Dialect) -> None:
+    directives = dialect.header.directives(text, []) if dialect.header.separators else ()
+    words = (each.partition("#")[0].strip().lower() for _, each in directives)
+    if any(word in dialect.header.separators for word in words):
         message = "the job has several components; change its directives in the script"
         raise RequestError(ErrorCode.UNSUPPORTED, message)
 
@@ -61,15 +61,15 @@ def _has_too_many(errors: list[RequestError]) -> bool:
 def read(text: str, dialect: Dialect, site_names: SiteNames) -> ParsedScript:
     """Parse the directives of a script that has been through `script.clean`.
 
-    A wrong directive is added to the errors and skipped, so that the others still count.
+    A wrong directive is added to the errors and skipped, so that the others still count. Of a
+    heterogeneous job, the fields are those of the first component.
     """
     origin = Origin(datetime.now(UTC), _SUBMIT_DIR)
     errors: list[RequestError] = []
-    later: list[ParsedOptions] = []
     while True:
         submission = dialect.new_submission(origin)
         try:
-            settings, *later = dialect.header.read_components(text, dialect.options, [])
+            settings, *_ = dialect.header.read(text, dialect.options, [])
             dialect.apply(settings, submission, site_names.aliases)
             break
         except RequestError as refusal:
@@ -81,8 +81,7 @@ def read(text: str, dialect: Dialect, site_names: SiteNames) -> ParsedScript:
     fields = fields_of(submission.spec, site_names)
     fields.hold = bool(submission.hold)
     fields.dependencies = _WRITERS[dialect.name].dependencies(Header(text, dialect))
-    errors.sort(key=lambda error: error.line or 0)
-    return ParsedScript(fields, submission.spec, errors, is_heterogeneous=bool(later))
+    return ParsedScript(fields, submission.spec, sorted(errors, key=lambda error: error.line or 0))
 
 
 def _blank_directive(text: str, line_number: int, dialect: Dialect) -> str:
@@ -103,11 +102,11 @@ def write(text: str, dialect: Dialect, changes: Mapping[str, Any], site_names: S
     A change that the dialect cannot express is refused.
     """
     before = read(text, dialect, site_names)
-    _refuse_heterogeneous(before)
     if any(not error.line for error in before.errors) or _has_too_many(before.errors):
         raise RequestError(
             before.errors[0].error_code, "the directives have errors; mend those first"
         )
+    _refuse_heterogeneous(text, dialect)
     wanted = dataclasses.replace(before.fields, **changes)
     header = Header(text, dialect)
     _WRITERS[dialect.name](header, before.spec, wanted, site_names).write(changes)
@@ -125,10 +124,10 @@ def write(text: str, dialect: Dialect, changes: Mapping[str, Any], site_names: S
 
 def convert(text: str, old: Dialect, new: Dialect, site_names: SiteNames) -> tuple[str, list[str]]:
     """Return the script in another dialect, and a note on each thing that was not carried over."""
-    fields, spec, errors, _ = parsed = read(text, old, site_names)
-    _refuse_heterogeneous(parsed)
+    fields, spec, errors = read(text, old, site_names)
     if errors:
         raise RequestError(errors[0].error_code, f"mend line {errors[0].line} first")
+    _refuse_heterogeneous(text, old)
     header = Header(text, old)
     notes = []
     kept = () if spec.workdir in (_SUBMIT_DIR, "~") else ("cwd",)

@@ -22,7 +22,7 @@ class Slurm(Dialect):
     name = "slurm"
     title = "Slurm"
     options = SBATCH
-    header = script.HeaderRules("#SBATCH")
+    header = script.HeaderRules("#SBATCH", separators=("hetjob", "packjob"))
     index_outside_array = 4294967294  # Slurm's NO_VAL.
 
     def new_submission(self, origin: Origin) -> Submission:

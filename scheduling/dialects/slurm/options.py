@@ -121,7 +121,7 @@ _IGNORED_OPTIONS = (
 )
 
 SBATCH = OptionTable(
-    "sbatch [options] [script [arguments]]",
+    "sbatch [options] [: options] ... [script [arguments]]",
     Option("-J --job-name", "NAME", "The job's name.", values.job_name, sets="name"),
     Option("-p --partition", "QUEUE,...", "Queues, of which any will do.", values.words,
            sets="queues"),

@@ -168,9 +168,8 @@ def dependencies(text: str) -> list[Condition]:
         if not names:
             conditions.append(Condition(kind, alternative=is_any))
         for name in names:
-            job, plus, minutes = name.partition("+")
-            if plus and kind != "after":
-                raise RequestError(ErrorCode.DEPENDENCY, "only the type `after` takes a delay")
+            # A number after a plus is a delay for `after`, and otherwise names a component.
+            job, _, minutes = name.partition("+") if kind == "after" else (name, "", "")
             conditions.append(
                 Condition(
                     "afterok" if kind == "aftercorr" else kind,
