@@ -11,6 +11,7 @@ library alone, and nothing newer than Python 3.9. docs/agent-protocol.md describ
     checkpoints/    checkpoints by signal or by CRIU
     state/          the spool on the node's disk
     tunnel/         the transport for commands and interactive sessions
+    ssh_access/     letting users log in only where they have a job, and inside it
     file_ops/       file operations for the portal
     host/           hardware, load, mounts and disk space
 """

@@ -32,6 +32,10 @@ def main() -> None:
         from .state import attempt_history
 
         attempt_history.serve(spool_path=arguments[0], after_attempt=int(arguments[1]))
+    elif command == "pam":
+        from .ssh_access import login
+
+        login.serve(spool_path=arguments[0], stage=arguments[1])
     elif command == "sftp":
         from .file_ops.server import serve_sftp
 

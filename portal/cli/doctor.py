@@ -37,6 +37,7 @@ def run(options: Namespace) -> None:
     admin.migrate()
     inventories = _fetch_inventories()
     setup_problems = [*checks.check_controller(), *checks.check_nodes(inventories)]
+    setup_problems += checks.check_node_access()
     findings = list(_state_findings(inventories))
     if findings or any(_process_findings()):
         time.sleep(RECHECK_SECONDS)

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from nodes.models import Node
 from portal.cli import CommandError, admin, job
 from portal.monitoring import processes
-from scheduling.cluster import draining
+from scheduling.cluster import draining, node_access
 from scheduling.core import units
 from scheduling.core.errors import did_you_mean, excerpt, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.lifecycle.change_set import Actor
+from scheduling.models import Site
 
 
 def confinement(node: Node) -> str:
@@ -36,10 +37,13 @@ def show(options: Namespace) -> None:
         print("There are no nodes: add some with `fairway node add HOST`.")
         return
     jobs = draining.running_jobs_by_node(nodes)
+    site = Site.objects.get()
     site_is_up = processes.is_running("scheduler")
     rows = [["NAME", "STATE", "JOBS", "CORES", "MEMORY", "GPUS", "CONFINEMENT", "LOGIN", "NOTE"]]
     for node in nodes:
         state, note = _state_and_note(node, site_is_up)
+        if node.connected:
+            note = "; ".join(filter(None, (note, *node_access.warnings(node, site))))
         cores = node.total_cpus
         memory = node.total_mem_bytes
         row = [node.name, state, str(len(jobs.get(node.pk, ())))]

@@ -10,7 +10,7 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from . import COMMANDS, INNER_COMMANDS
+from . import COMMANDS, INNER_COMMANDS, container
 
 # The system's Python starts faster than a virtual environment's, and every user can read it.
 _SYSTEM_PYTHON = "/usr/bin/python3"
@@ -107,7 +107,12 @@ def install(root: Path, command_socket: str, stream_socket: str, wakeup_socket: 
         for name in (*COMMANDS, *INNER_COMMANDS):
             write_launcher(name, "main", ascii((command_socket, stream_socket, wakeup_socket)))
         write_launcher(_SESSION_HOST_PROGRAM, "keeper")
-        _write(root / "bin" / "fairway-rank", _RANK_WRAPPER, 0o755)
+        write_launcher("fairway-container", "container")
+        (for_containers := root / container.COMMANDS_DIRECTORY).mkdir(exist_ok=True)
+        for name in (*COMMANDS, *INNER_COMMANDS):
+            _write(for_containers / name, container.COMMAND_SCRIPT, 0o755)
+        for directory in (root / "bin", for_containers):
+            _write(directory / "fairway-rank", _RANK_WRAPPER, 0o755)
     finally:
         os.umask(old_umask)
 

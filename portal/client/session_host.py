@@ -14,7 +14,7 @@ import termios
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from . import task_environment, terminals, x11
+from . import container, task_environment, terminals, x11
 from .keeper import Keeper, restore_signals
 from .server_connection import original_environment, print_error
 from .session import Channel, Session, poll_once
@@ -110,7 +110,7 @@ class SessionHost:
     def _signal(self, number: int) -> None:
         if self.pid and self.status is None:
             with contextlib.suppress(OSError):
-                os.killpg(self.pid, number)
+                container.signal_group(self.pid, number)
 
     def _reap(self) -> None:
         """Record the command's status, if it has ended."""
@@ -218,6 +218,9 @@ class SessionHost:
             environment["PWD"], moved = task_environment.enter_directory(
                 start_request, self.directory, tmpdir
             )
+            image = container.enclosing_image(environment) if "command" in start_request else ""
+            if image and moved:  # The directory may be one of the image's.
+                environment["PWD"], moved = start_request["directory"], ""
             for warning in filter(None, (moved, task_environment.make_tmpdir(environment, tmpdir))):
                 print_error(warning, "fairway")
             if "step" in start_request:
@@ -234,6 +237,8 @@ class SessionHost:
             if "caller" in start_request:
                 caller_environment = start_request["environment"]
                 task_environment.prepare_intel_ranks(command, caller_environment, environment)
+            if image:
+                container.execute(image, command, environment, environment["PWD"])
             task_environment.execute(command, environment, environment.get("PATH", ""))
         except OSError as error:
             print_error(

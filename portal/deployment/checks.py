@@ -24,6 +24,8 @@ from nodes.ssh import keys
 from portal.config import home, site_url
 from portal.models import Rehearsal
 from portal.sign_on import checks as sign_on
+from scheduling.cluster import node_access
+from scheduling.models import Site
 
 TIMEOUT_SECONDS = 10
 CERTIFICATE_DAYS = 14
@@ -57,6 +59,13 @@ def check_nodes(inventories: Mapping[Node, Message]) -> Iterator[str]:
             user = keys.parse_login(node.ssh).user if node.ssh else "Fairway's account"
             warnings += preflight.confinement_warnings(node.facts, user)
         yield from (f"{node}: {text}" for text in warnings)
+
+
+def check_node_access() -> Iterator[str]:
+    """Yield the nodes on which the site's rules for ssh or a private /tmp are not in force."""
+    site = Site.objects.get()
+    for node in Node.objects.filter(connected=True):
+        yield from (f"{node}: {text}" for text in node_access.warnings(node, site))
 
 
 def _check_database() -> Iterator[str]:

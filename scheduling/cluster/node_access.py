@@ -21,6 +21,12 @@ def ssh_rules(node: Node, site: Site) -> Message | None:
     return {"always_allowed": [*logins, *site.ssh_always_allowed]}
 
 
+def have_same_rules(old: Site, new: Site) -> bool:
+    return (
+        old.ssh_needs_job == new.ssh_needs_job and old.ssh_always_allowed == new.ssh_always_allowed
+    )
+
+
 def ssh_problem(node: Node, site: Site) -> str:
     """Return why the site's rule for ssh is not in force on a node to which it applies, or ""."""
     if not _needs_job(node, site):

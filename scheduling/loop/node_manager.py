@@ -18,12 +18,13 @@ from nodes.agent.protocol import DISK_FULL_SUFFIX, Message
 from nodes.control.links import Links
 from nodes.models import Node
 from nodes.ssh.transport import Target
+from scheduling.cluster import node_access
 from scheduling.config import audit
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import printable
 from scheduling.db import prepared_queries
 from scheduling.execution import launch_requests
-from scheduling.models import Attempt
+from scheduling.models import Attempt, Site
 from scheduling.planner.cluster import Amounts
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class NodeConnection:
     error: str = ""  # Why the last try failed.
     # The rules that were last sent, where None means no harvesting. Empty until any are sent.
     harvest_rules: Message | None = field(default_factory=dict)
+    ssh_rules: Message | None = None  # Likewise, but None until any are sent, if the node has none.
     # A *stray* is an attempt that the scheduler has ended, and that the node has yet to kill.
     strays: set[int] = field(default_factory=set)
 
@@ -66,6 +68,7 @@ class NodeManager:
         # The nodes whose rows no longer match the cluster config. The scheduler empties it.
         self.changed_nodes: set[int] = set()
         self._targets: dict[int, Target] = {}
+        self._site: Site | None = None
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
         # By node id, the `welcome` messages that have arrived and still wait for a pass.
         self._unhandled_welcomes: Counter[int] = Counter()
@@ -95,6 +98,10 @@ class NodeManager:
         self._unsure.update(changed)
         for node_id in sorted(config.nodes.keys() & changed):
             self._send_harvest_rules(config.nodes[node_id])
+        old_site, self._site = self._site, config.site
+        is_same = old_site and node_access.have_same_rules(old_site, config.site)
+        for node_id in config.nodes.keys() & changed if is_same else config.nodes:
+            self._send_ssh_rules(config.nodes[node_id])
 
     def _set_links(self, config: ClusterConfig) -> None:
         closed = self.links.set_targets(self._targets)
@@ -114,6 +121,8 @@ class NodeManager:
         row.update(connected=True, facts=facts, last_error="", offered_key="")
         log.info("node %s is connected", node, extra={"node": node})
         self._send_harvest_rules(node)
+        connection.ssh_rules = {} if facts.pop("has_ssh_rules", False) else None
+        self._send_ssh_rules(node)
         if any(facts[name] != node.facts.get(name) for name in facts.keys() - _VOLATILE_FACTS):
             self.changed_nodes.add(node.pk)
 
@@ -162,6 +171,16 @@ class NodeManager:
             self._unsure.add(node.pk)
             self.send_to_node(node.pk, {"type": "harvest", "rules": rules})
 
+    def _send_ssh_rules(self, node: Node) -> None:
+        """Send a node the rules for users' ssh, or withdraw them, if that changes anything."""
+        connection = self.connections[node.pk]
+        if connection.incarnation and self._site:
+            rules = node_access.ssh_rules(node, self._site)
+            if rules != connection.ssh_rules:
+                connection.ssh_rules = rules
+                connection.facts.pop("ssh_problem", None)
+                self.send_to_node(node.pk, {"type": "ssh_rules", "rules": rules})
+
     # Availability
 
     def available(self, config: ClusterConfig) -> dict[int, Amounts]:
@@ -180,8 +199,10 @@ class NodeManager:
     def update_facts(self, node_id: int, facts: Message) -> None:
         """Record a routine report of a node's facts, and save them if that is due."""
         connection = self.connections[node_id]
+        is_news = facts.get("ssh_problem") != connection.facts.get("ssh_problem")
         connection.facts.update(facts)
-        if time.monotonic() - connection.facts_saved_at > SAVE_FACTS_SECONDS:
+        is_due = time.monotonic() - connection.facts_saved_at > SAVE_FACTS_SECONDS
+        if is_due or (is_news and "ssh_problem" in facts):
             self._save_facts(node_id)
 
     def publish_facts(self, node_id: int, facts: Message) -> None:

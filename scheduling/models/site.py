@@ -120,7 +120,8 @@ class Site(models.Model):
         "ssh is always allowed for",
         default=list,
         blank=True,
-        help_text='Besides root and the agent\'s login: Unix accounts and groups, as ["ada", "@ops"].',
+        help_text="Besides root and the agent's login: Unix accounts and groups,"
+        ' as ["ada", "@ops"].',
     )
     prolog = models.TextField(
         blank=True, help_text="A shell command that each node of a job runs before it."

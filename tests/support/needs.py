@@ -22,6 +22,7 @@ CACHE = Path("/var/cache/fairway-tests")  # Filled by tests/install-system-packa
 OLD_SQLITE = CACHE / "sqlite/lib/libsqlite3.so.0"
 NEW_SSHD = CACHE / "openssh/bin/sshd"
 LIBPMI2 = "/usr/lib/*/libpmi2.so.0"
+APPTAINER = CACHE / "apptainer/bin/apptainer"
 PGBOUNCER = "/usr/sbin/pgbouncer"
 _FROM_CONDA = "install micromamba and run tests/install-system-packages as root"
 MPIS = ["openmpi5", *["intelmpi"] * (platform.machine() == "x86_64")]  # Those in CACHE.
@@ -133,6 +134,7 @@ PARTS = {
         lambda: all((CACHE / name / "bin/mpirun").exists() for name in MPIS),
         _FROM_CONDA,
     ),
+    "apptainer": (APPTAINER.exists, _FROM_CONDA),
     "new sshd": (NEW_SSHD.exists, _FROM_CONDA),
     **{
         f"python{version}": (

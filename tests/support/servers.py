@@ -119,9 +119,10 @@ class Sshd:
         address=None,
         inside=(),
         program=needs.SSHD,
+        port=22,
     ):
         self.directory, self._inside, self._program = directory, inside, program
-        self.address, self.port = (address, 22) if address else ("127.0.0.1", free_port())
+        self.address, self.port = (address, port) if address else ("127.0.0.1", free_port())
         directory.mkdir()
         keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / "host_key"]
         subprocess.run(keygen, check=True)

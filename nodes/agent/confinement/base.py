@@ -9,8 +9,10 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
+
+from ..util import rawfiles
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 PROCESSES_PER_CORE = 2048
@@ -64,6 +66,13 @@ class JobCgroup(abc.ABC):
         """Move the calling process in. It must be a single-threaded child of the shepherd.
 
         Call this before dropping root.
+        """
+
+    @abc.abstractmethod
+    def adopt(self, pid: int, find_marked: Callable[[], list[int]]) -> None:
+        """Move in a process that does not descend from the shepherd, such as an ssh session's.
+
+        Without cgroups, what it starts is known only by `find_marked`.
         """
 
     @abc.abstractmethod
@@ -171,6 +180,28 @@ def signal_pids(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def without_container_runtime(pids: Iterable[int], number: int) -> list[int]:
+    """Return the processes that a signal for all of them should be sent to.
+
+    Apptainer would pass the signal on to a program that has had it already. Its FUSE helpers would
+    die of it, and take the image's files from a program that is saving its work.
+    """
+    if number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
+        return list(pids)
+    return [pid for pid in pids if not _is_container_runtime(pid)]
+
+
+def _is_container_runtime(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        # The name comes first, because reading the arguments waits for a process that is stuck.
+        name = rawfiles.read(f"/proc/{pid}/comm")
+        if b"fuse" in name:
+            return b"\0/dev/fd/" in rawfiles.read(f"/proc/{pid}/cmdline")
+        if name.startswith(b"starter"):
+            return rawfiles.read(f"/proc/{pid}/cmdline").startswith(b"Apptainer runtime parent")
+    return False
 
 
 def descendants(pid: int) -> list[int]:

@@ -7,7 +7,7 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from . import cgroupfs, devices
 from .base import CgroupBackend, JobCgroup
@@ -132,6 +132,10 @@ class _JobCgroupV1(JobCgroup):
         # Writing 0 to `tasks` avoids a global lock, which costs 10 ms with any other method.
         for directory in {*self.paths.values(), *self.shared_paths}:
             write(f"{directory}/tasks", 0)
+
+    def adopt(self, pid: int, find_marked: Callable[[], list[int]]) -> None:
+        for directory in set(self.paths.values()):
+            write(f"{directory}/cgroup.procs", pid)
 
     def pids(self) -> list[int]:
         return cgroupfs.subtree_pids(self.paths["freezer"])

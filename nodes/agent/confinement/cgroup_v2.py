@@ -16,7 +16,7 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from . import cgroupfs, devices
 from .base import CgroupBackend, JobCgroup
@@ -131,9 +131,15 @@ class _JobCgroupV2(JobCgroup):
         return cgroupfs.refused_forks(self.directory) > 0
 
     def enter(self) -> None:
-        write(f"{self.directory}/{self.leaf}/cgroup.procs", 0)
+        self._move_in(0)
+
+    def adopt(self, pid: int, find_marked: Callable[[], list[int]]) -> None:
+        self._move_in(pid)
+
+    def _move_in(self, pid: int) -> None:
+        write(f"{self.directory}/{self.leaf}/cgroup.procs", pid)
         if not self.backend.has_cpuset:
-            os.sched_setaffinity(0, self.cpus)
+            os.sched_setaffinity(pid, self.cpus)
 
     def pids(self) -> list[int]:
         return cgroupfs.subtree_pids(self.directory)

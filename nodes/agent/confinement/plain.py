@@ -12,7 +12,7 @@ import os
 import resource
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .base import CgroupBackend, JobCgroup, descendants, total_memory
@@ -65,6 +65,10 @@ def _proportional_bytes(pid: int) -> int:
         return total_memory([pid]).resident_bytes
 
 
+def _ticks(processes: dict[int, Status]) -> int:
+    return sum(sum(map(int, status[_TICKS])) for status in processes.values())
+
+
 def _reaped_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
@@ -100,6 +104,9 @@ class _Descendants(JobCgroup):
         self.slots: mmap.mmap | None = None
         self.max_processes = math.inf
         self.had_too_many = False
+        self.find_marked: Callable[[], list[int]] | None = None  # Set once a process is adopted.
+        # The CPU time of adopted processes: of those last seen, and of all that have ended.
+        self.adopted_ticks = self.ended_adopted_ticks = 0
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
         self.cpus = cpus
@@ -135,11 +142,31 @@ class _Descendants(JobCgroup):
             ticks = sum(map(int, _status(os.getppid())[_CHILDRENS_TICKS]))
             _SLOT.pack_into(self.slots, offset, *_Entry(int(_status(pid)[_START_TICK]), pid, ticks))
 
+    def adopt(self, pid: int, find_marked: Callable[[], list[int]]) -> None:
+        os.sched_setaffinity(pid, self.cpus)
+        self.find_marked = find_marked
+
     def _first_entry(self) -> _Entry | None:
         entries = filter(any, _SLOT.iter_unpack(self.slots or b""))
         return min(map(_Entry._make, entries), default=None)
 
     def _job_processes(self) -> dict[int, Status]:
+        own = self._own_processes()
+        return {**own, **self._adopted_processes(own)} if self.find_marked else own
+
+    def _adopted_processes(self, own: dict[int, Status]) -> dict[int, Status]:
+        """Return the marked processes that are not the shepherd's, and count their CPU time."""
+        assert self.find_marked
+        strangers = set(self.find_marked()) - own.keys()
+        # One of the shepherd's own may have been forked since those were listed.
+        strangers -= set(descendants(os.getpid()))
+        adopted = {pid: status for pid in strangers if (status := _status(pid))}
+        ticks = _ticks(adopted)
+        self.ended_adopted_ticks += max(self.adopted_ticks - ticks, 0)
+        self.adopted_ticks = ticks
+        return adopted
+
+    def _own_processes(self) -> dict[int, Status]:
         first = self._first_entry()
         if not first:
             return {}
@@ -161,11 +188,11 @@ class _Descendants(JobCgroup):
         return [pid for pid, status in self._job_processes().items() if status[_STATE] != b"Z"]
 
     def cpu_seconds(self) -> float:
+        ticks = _ticks(self._job_processes()) + self.ended_adopted_ticks
         first = self._first_entry()
         if not first:
-            return 0
+            return ticks / TICKS_PER_SECOND
         earlier = max(self.earlier_seconds, first.earlier_ticks / TICKS_PER_SECOND)
-        ticks = sum(sum(map(int, status[_TICKS])) for status in self._job_processes().values())
         return _reaped_seconds() - earlier + ticks / TICKS_PER_SECOND
 
     def resident_bytes(self) -> int:

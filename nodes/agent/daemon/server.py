@@ -37,6 +37,7 @@ from ..protocol import (
     LineReader,
     Message,
 )
+from ..ssh_access.rules import SshRules
 from ..state import attempt_history
 from ..state.payloads import PayloadStore
 from ..state.spool import FORMAT, WAKEUP_SOCKET, Spool, short_path
@@ -77,6 +78,7 @@ class Daemon(ControllerConnections):
         self.reported_instances: tuple[mig.Instance, ...] = ()
         self.has_outdated_facts = False
         self.sweeper = Sweeper(spool.path, self._run_in_child)
+        self.ssh_rules = SshRules(spool.path, build)
         self.workstation: WorkstationActivity | None = None  # Set only on a workstation.
         with contextlib.suppress(FileExistsError):
             os.mkfifo(spool.report_fifo, 0o600)
@@ -194,6 +196,7 @@ class Daemon(ControllerConnections):
             "denies_devices": self.cgroup_backend.denies_devices,
             "criu": self.has_criu,
             "root": os.getuid() == 0,
+            **self.ssh_rules.welcome_facts(),
             "spool_id": self.identity["id"],
         }
         self._send(
@@ -219,7 +222,7 @@ class Daemon(ControllerConnections):
     def _handle_message(self, message: Message) -> None:
         kind = message["type"]
         if kind == "ping":
-            self._send({"type": "pong", "facts": facts.load()})
+            self._send_facts()
             self.has_outdated_facts = mig.instances() != self.reported_instances
             fencing.record_contact(self.spool.path)
         elif kind == "start":
@@ -230,6 +233,9 @@ class Daemon(ControllerConnections):
             self._run_in_child(lambda: self._check_health(message))
         elif kind == "harvest":
             self._set_harvest_rules(message["rules"])
+        elif kind == "ssh_rules":
+            self.ssh_rules.apply(message["rules"])
+            self._send_facts()
         elif kind == CHECK_DISK_SPACE:
             self._run_in_child(lambda: self._check_disk_space(message["scratch"]))
         elif kind == "steps_stored":
@@ -245,6 +251,9 @@ class Daemon(ControllerConnections):
                 self.setup_deadlines.on_stop(message)
             if "frees_cpus" in message:
                 self.allocator.set_cpus_lent(message["attempt"], message["frees_cpus"])
+
+    def _send_facts(self) -> None:
+        self._send({"type": "pong", "facts": {**facts.load(), **self.ssh_rules.facts()}})
 
     def _send_to_shepherd(self, attempt: int, message: Message) -> None:
         if channel := self.shepherds.get(attempt):
@@ -356,6 +365,7 @@ class Daemon(ControllerConnections):
             "jobdir": f"{tmpdir}.job{request['position'] or ''}",
             "bin": request["commands"] or f"{self.spool.path}/bin",
             "criu": self.has_criu,
+            "adopts_ssh": True,  # A shepherd of an earlier release does not.
             "payload_key": request.get("payload_key"),
             "setup_seconds": setup_lock.time_limit(request),
             "mark": rlimits.new_mark() if self.cgroup_backend.kind == "none" else 0,

@@ -115,7 +115,8 @@ class Shepherd(StartUp, Teardown):
         try:
             with LaunchStep(f"make {claim['tmpdir']}", NodeFaultError):
                 is_shared = self.request["nodes"] > 1
-                scratch.make(claim["tmpdir"], claim["jobdir"], account, shared=is_shared)
+                directories = (claim["tmpdir"], claim["jobdir"])
+                scratch.make(*directories, account, is_shared, self._has_private_tmp())
                 self.launcher.write_files()
         except NodeFaultError as error:
             claim.setdefault("fault", str(error))
@@ -144,6 +145,8 @@ class Shepherd(StartUp, Teardown):
             self.session_listener.close()
             self.session_listener = None
             self._kill_and_measure()
+        if self.launcher.private_tmp:
+            self.launcher.private_tmp.close()
         if stop_watcher := self.stop_watcher:
             self.stop_watcher = None
             stop_watcher.close()

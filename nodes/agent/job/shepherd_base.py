@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 
 from ..launch import hooks, job_process
+from ..protocol import Message
 from ..util import accounts
-from . import fencing
+from . import fencing, ssh_sessions
 from .supervisor import Supervisor
 
 FREE_LAUNCH_SECONDS = 5  # A launch that fails within this time is not charged.
@@ -34,6 +35,15 @@ class ShepherdBase(Supervisor):
 
     launcher: job_process.Launcher
     process_limit: int
+
+    def _handle_message(self, message: Message) -> None:
+        if message["type"] != "ssh":
+            super()._handle_message(message)
+            return
+        state = ssh_sessions.SUSPENDED if self.is_suspended else ssh_sessions.RUNNING
+        if self.stopping or not self.session_listener:
+            state = ssh_sessions.NOT_RUNNING
+        ssh_sessions.answer(self.spool, message, state, self.launcher)
 
     def _write_as(self, account: accounts.Account, write: Callable[[], object]) -> None:
         """Make a small change to a user's files, without letting a hung mount delay the attempt."""

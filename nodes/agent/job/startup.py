@@ -13,6 +13,7 @@ from ..confinement.base import default_process_limit
 from ..host import mounts
 from ..launch import hooks
 from ..launch.errors import LaunchError, LaunchStep
+from ..launch.private_tmp import PrivateTmp
 from ..protocol import Checkpointing, Predecessor, add_payload
 from ..state import payloads
 from ..util import accounts
@@ -63,6 +64,8 @@ class StartUp(ShepherdBase):
             if not self.stopping:
                 self.result.update(cause="stagein", message=problem)
             raise EndedEarlyError
+        if self._has_private_tmp():
+            self._make_private_tmp()
         with LaunchStep("make a socket in the spool", NodeFaultError):
             path = self.spool.session_socket(request["attempt"])
             self.session_listener = SessionListener(path, launcher.account.uid, self._start_keeper)
@@ -76,6 +79,35 @@ class StartUp(ShepherdBase):
             self._handle_events(None)
         if self.stopping:
             raise EndedEarlyError
+
+    def _has_private_tmp(self) -> bool:
+        """Only root can mount. CRIU can save neither the namespace nor the files in it."""
+        if not self.request.get("private_tmp"):
+            return False
+        checkpoints = self.request["checkpoint"]
+        return os.getuid() == 0 and not (checkpoints and checkpoints["method"] == "criu")
+
+    def _make_private_tmp(self) -> None:
+        launcher = self.launcher
+        with LaunchStep("make a mount namespace for the job", NodeFaultError):
+            launcher.private_tmp = PrivateTmp()
+
+        def mount() -> None:
+            os.write(1, os.fsencode(" and ".join(launcher.mount_private_tmp(self.spool.path))))
+            os._exit(0)
+
+        began = time.monotonic()
+        mounter = hooks.Subprocess(mount)
+        status = self._wait_for(mounter, LAUNCH_SECONDS, interruptible=True)
+        self._charge(time.monotonic() - began)
+        shared, problem = mounter.output()
+        if self.stopping:
+            raise EndedEarlyError
+        if status != 0:
+            problem = problem or "the job's directories do not answer"
+            raise LaunchError(f"cannot give the job its own /tmp: {problem}")
+        if shared:
+            launcher.tmp_warning = f"the job shares the node's {shared}, since it keeps files there"
 
     def _add_payload(self, key: str) -> None:
         """Wait until the daemon has fetched a large payload, and complete the request with it."""

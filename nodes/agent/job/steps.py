@@ -23,7 +23,7 @@ import time
 from collections.abc import Callable
 
 from ..confinement import JobCgroup
-from ..confinement.base import signal_pids
+from ..confinement.base import signal_pids, without_container_runtime
 from ..protocol import MAX_RECORDED_STEPS, LaunchRequest, Message, encode
 from ..state.spool import Spool
 from ..util import descriptors
@@ -131,7 +131,8 @@ class Steps:
                 if keeper.number == step or not keeper.cgroup:
                     keeper.send({"type": "stop", "cause": "cancelled", "step": step})
             elif keeper.cgroup and step in (None, keeper.number):
-                signal_pids(set(keeper.cgroup.pids()) - {keeper.pid}, number)
+                pids = set(keeper.cgroup.pids()) - {keeper.pid}
+                signal_pids(without_container_runtime(pids, number), number)
 
     def enforce_memory(self) -> None:
         """Have each step killed that has passed its memory, even if only one process was."""

@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from ..checkpoints import Checkpoints
 from ..confinement import JobCgroup
-from ..confinement.base import signal_pids
+from ..confinement.base import signal_pids, without_container_runtime
 from ..launch import hooks
 from ..protocol import LaunchRequest, LineReader, Message
 from ..state.spool import Spool
@@ -400,7 +400,7 @@ class Supervisor:
         """Signal `all` processes, the `script` alone, or those of all `steps` or of one `step`."""
         number = signal.Signals[f"SIG{name}"]
         if scope == "all":
-            self.job_cgroup.send_signal(number)
+            signal_pids(without_container_runtime(self.job_cgroup.pids(), number), number)
         elif scope == "script":
             if self.pid and self.status is None:
                 signal_pids([self.pid], number)

@@ -109,7 +109,8 @@ class Teardown(ShepherdBase):
         """Remove the job's directories. A child does so, unless it is sure to be quick."""
         paths = (self.claim["tmpdir"], self.claim["jobdir"])
         account = self.launcher.account
-        if time.monotonic() - self.set_up_at < RECENT_SECONDS:
+        is_recent = time.monotonic() - self.set_up_at < RECENT_SECONDS
+        if is_recent and not self.request.get("private_tmp"):
             names = [name.partition("/")[2] for name in self.request["files"]]
             self.removed_directories = scratch.open_directories(*paths)
             if not scratch.remove_if_unused(*paths, account, [job_process.SCRIPT_NAME, *names]):

@@ -7,6 +7,7 @@ whose values only the node knows, and captures those of the user's login shell.
 from __future__ import annotations
 
 import os
+import re
 from typing import NamedTuple
 
 from ..protocol import LaunchRequest
@@ -17,6 +18,10 @@ DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 PROFILE_SECONDS = 60
 # A remote rank takes these variables from its own node, and not from the srun that started it.
 _NODE_VARIABLES = ("TMPDIR", "FAIRWAY_JOB_DIR", "FAIRWAY_JOB_BIN", "CUDA_VISIBLE_DEVICES")
+_DESCRIBES_JOB = re.compile(
+    r"FAIRWAY_JOB_|SLURMD?_|PBS_|SGE_|OMPI_MCA_|PRTE_MCA_|HYDRA_|I_MPI_HYDRA_"
+    r"|(TMPDIR|JOB_ID|JOB_NAME|NSLOTS|NHOSTS|NCPUS|OMP_NUM_THREADS|CUDA_DEVICE_ORDER)$"
+)
 
 
 class LoginProfile(NamedTuple):
@@ -56,6 +61,19 @@ def build_environment(
     if node_values["bin"] not in environment["PATH"].split(":"):
         environment["PATH"] = f"{node_values['bin']}:{environment['PATH']}"
     return environment
+
+
+def session_variables(
+    request: LaunchRequest, account: Account, node_values: dict[str, str]
+) -> dict[str, str]:
+    """Return the variables that describe the job, for a login session that has the user's own."""
+    environment = build_environment(request, account, {"pid": "", **node_values}, base={})
+    environment["TMPDIR"] = node_values["tmpdir"]
+    return {
+        name: value
+        for name, value in environment.items()
+        if value and (_DESCRIBES_JOB.match(name) or name in request["node_environment"])
+    } | {name: environment[name] for name in ("CUDA_VISIBLE_DEVICES",) if request["node_gpus"]}
 
 
 def capture_login_profile(

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import os
 import resource
+import sys
 from typing import NoReturn
 
 from ..confinement import JobCgroup
@@ -22,13 +23,17 @@ from ..host import mounts
 from ..protocol import LaunchRequest, Output, encode
 from ..util import rawfiles
 from ..util.accounts import Account
-from . import rlimits
+from . import rlimits, scratch
 from .environment import build_environment, capture_login_profile
 from .errors import LaunchError, LaunchStep, PathStep
+from .private_tmp import PrivateTmp
 
 SCRIPT_NAME = "script"
 HARVESTED_NICE = 19
 SESSION_HOST_PROGRAM = "fairway-keeper"  # The name under which the session host is installed.
+CONTAINER_PROGRAM = "fairway-container"  # See portal/client/container.py.
+# An image need not have the user's shell.
+_SHELL_OR_SH = ["/bin/sh", "-c", '[ -x "$0" ] && exec "$0" "$@"; exec /bin/sh "$@"']
 
 
 class Launcher:
@@ -56,6 +61,8 @@ class Launcher:
         # Output goes to the job's directory on the node, until it is staged out.
         self.keeps_output = False
         self.warning = ""  # Written to the error file before the script starts.
+        self.tmp_warning = ""  # Likewise: why the job has no private /tmp.
+        self.private_tmp: PrivateTmp | None = None
         self.mark = 0  # See rlimits.new_mark.
         self.open_files_limit: tuple[int, int] | None = None  # If the shepherd has raised its own.
 
@@ -98,11 +105,11 @@ class Launcher:
             self._open_streams()
             self._check_submit_dir()
             self._make_named_tmpdir()
-            if self.warning:
-                os.write(2, os.fsencode(f"Warning: {self.warning}\n"))
+            for warning in filter(None, (self.warning, self.tmp_warning)):
+                os.write(2, os.fsencode(f"Warning: {warning}\n"))
             paths = f"{self.node_values['stdout']}\0{self.node_values['stderr']}\0"
             os.write(report_fd, paths.encode("utf-8", "surrogatepass"))
-            self._execute(self._script_command(), self.request["login"])
+            self._execute(self._in_container(self._script_command()), self.request["login"])
         except BaseException as error:
             facts = getattr(error, "facts", {"message": str(error) or repr(error)})
             os.write(report_fd, encode(facts))
@@ -135,7 +142,7 @@ class Launcher:
                 self.node_values["workdir"],
             ]
             if is_main:
-                command += [*self._interpreter(), *self.request["arguments"]]
+                command += self._in_container([*self._interpreter(), *self.request["arguments"]])
             self._execute(command, is_main and self.request["login"])
         finally:
             os._exit(127)
@@ -156,10 +163,40 @@ class Launcher:
         variables = {"FAIRWAY_JOB_ATTEMPT": str(self.request["attempt"])}
         os.execve(command[0], command, {**variables, "FAIRWAY_JOB_DIR": self.node_values["jobdir"]})
 
+    def mount_private_tmp(self, spool_path: str) -> list[str]:
+        """In a child, mount the job's /tmp and /dev/shm. Returns those that stay the node's."""
+        assert self.private_tmp
+        request, node_values = self.request, self.node_values
+        needed = [node_values[key] for key in ("tmpdir", "jobdir", "bin", "home", "workdir")]
+        needed += [spool_path, sys.executable, *map(self.user_path, request["named_paths"])]
+        if checkpoints := request["checkpoint"]:
+            needed.append(self.user_path(checkpoints["directory"]))
+        outputs = []
+        os.umask(request["umask"])
+        with self.account.impersonate():
+            if checkpoints:  # The store is made later, and from outside the job.
+                outputs.append(f"{needed[-1]}/next")
+            if not (request["position"] or request["interactive"]):
+                needed.append(self._stdin_path())
+                outputs += self._output_paths()
+        backing = scratch.private_tmp(node_values["jobdir"])
+        return self.private_tmp.mount(self.account, backing, request["mem_bytes"], needed, outputs)
+
+    def adopt(self, pid: int) -> None:
+        """Make part of the job a process that the shepherd did not start, as far as root can."""
+        if self.mark:
+            rlimits.set_mark(self.mark, pid)
+        self.job_cgroup.adopt(pid, lambda: rlimits.pids_with_mark(self.mark))
+        if self.request["harvested"]:
+            os.setpriority(os.PRIO_PROCESS, pid, HARVESTED_NICE)
+
     def _enter_job(self, cgroup: JobCgroup) -> None:
-        """Join the job's cgroup or a step's, and take on the job's priority, account and umask."""
+        """Join the job's cgroup or a step's, and take on its /tmp, priority, account and umask."""
         with LaunchStep("enter the job's cgroup"):
             cgroup.enter()
+        if self.private_tmp:
+            with LaunchStep("enter the job's mount namespace"):
+                self.private_tmp.enter()
         if self.request["harvested"]:
             os.nice(HARVESTED_NICE)
         if self.mark:
@@ -189,6 +226,15 @@ class Launcher:
 
     def _interpreter(self) -> list[str]:
         return self.request["interpreter"] or [self._shell()]
+
+    def _in_container(self, command: list[str]) -> list[str]:
+        """Return the command that runs this one in the job's container, if it has one."""
+        if not (image := self.request.get("container")):
+            return command
+        if not self.request["interpreter"]:
+            command = [*_SHELL_OR_SH, *command]
+        program = f"{self.node_values['bin']}/{CONTAINER_PROGRAM}"
+        return [program, self.account.expand(image), *command]
 
     def _script_command(self) -> list[str]:
         interpreter = self._interpreter()
@@ -224,19 +270,31 @@ class Launcher:
                 program = next((path for path in candidates if os.access(path, os.X_OK)), program)
             os.execve(program, command, environment)
 
-    def _open_streams(self) -> None:
-        """Open the job's stdout, stderr and stdin as descriptors 1, 2 and 0."""
+    def _stdin_path(self) -> str:
+        return os.path.join(self.node_values["workdir"], self.account.expand(self.request["stdin"]))
+
+    def _output_paths(self) -> tuple[str, str]:
+        """Return the paths of the job's stdout and stderr. Call this with the user's rights."""
         request = self.request
-        node_values = self.node_values
 
         def resolve(output: Output, stream: str) -> str:
             if self.keeps_output and output["path"] != os.devnull:
-                return f"{node_values['jobdir']}/{stream}"
+                return f"{self.node_values['jobdir']}/{stream}"
             start = self.user_path(request["workdir"])
             path = os.path.join(start, self.account.expand(output["path"]))
             if path.endswith("/") or os.path.isdir(path):
                 return os.path.join(path, output["name_in_directory"])
             return path
+
+        stdout = resolve(request["stdout"], "stdout")
+        if request["stderr"] and request["stderr"] != request["stdout"]:
+            return stdout, resolve(request["stderr"], "stderr")
+        return stdout, stdout
+
+    def _open_streams(self) -> None:
+        """Open the job's stdout, stderr and stdin as descriptors 1, 2 and 0."""
+        request = self.request
+        node_values = self.node_values
 
         def attach(path: str, descriptor: int) -> None:
             flags = (
@@ -250,17 +308,13 @@ class Launcher:
                     opened = os.open(path, flags, 0o666)
             os.dup2(opened, descriptor)
 
-        node_values["stdout"] = node_values["stderr"] = resolve(request["stdout"], "stdout")
-        if request["stderr"] and request["stderr"] != request["stdout"]:
-            node_values["stderr"] = resolve(request["stderr"], "stderr")
+        node_values["stdout"], node_values["stderr"] = self._output_paths()
         attach(node_values["stdout"], 1)
         if node_values["stderr"] == node_values["stdout"]:
             os.dup2(1, 2)
         else:
             attach(node_values["stderr"], 2)
-        node_values["stdin"] = os.path.join(
-            node_values["workdir"], self.account.expand(request["stdin"])
-        )
+        node_values["stdin"] = self._stdin_path()
         with PathStep(f"read {node_values['stdin']}", os.path.dirname(node_values["stdin"])):
             os.dup2(os.open(node_values["stdin"], os.O_RDONLY), 0)
 

@@ -97,10 +97,10 @@ def new_mark() -> int:
     return 1 << 56 | int.from_bytes(os.urandom(7), "big")
 
 
-def set_mark(mark: int) -> None:
-    """Mark this process and its future descendants."""
+def set_mark(mark: int, pid: int = 0) -> None:
+    """Mark a process, by default this one, and its future descendants."""
     with contextlib.suppress(ValueError):  # The site has set a hard limit.
-        resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+        resource.prlimit(pid, _RLIMIT_LOCKS, (mark, resource.prlimit(pid, _RLIMIT_LOCKS)[1]))
 
 
 def pids_with_mark(mark: int) -> list[int]:

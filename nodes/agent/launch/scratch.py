@@ -1,6 +1,7 @@
-"""Creating and removing an attempt's two private directories.
+"""Creating and removing an attempt's private directories.
 
-`tmpdir` is the job's TMPDIR. `jobdir` is beside it, and holds the script and the node lists.
+`tmpdir` is the job's TMPDIR. `jobdir` is beside it, and holds the script and the node lists. A job
+with a private /tmp has a third for that.
 """
 
 from __future__ import annotations
@@ -16,8 +17,14 @@ CLEAN_UP_SECONDS = 3600
 _REMOVE_SCRIPT = 'chmod -R u+rwX -- "$1"; rm -rf --one-file-system -- "$1"'
 
 
-def make(tmpdir: str, jobdir: str, account: Account, shared: bool) -> None:
-    """Create both directories for the account.
+def private_tmp(jobdir: str) -> str:
+    return f"{jobdir}.tmp"
+
+
+def make(
+    tmpdir: str, jobdir: str, account: Account, shared: bool, has_private_tmp: bool = False
+) -> None:
+    """Create the directories for the account.
 
     If `shared`, they may already exist: another of the job's nodes may have created TMPDIR on a
     file system that both nodes mount.
@@ -29,7 +36,7 @@ def make(tmpdir: str, jobdir: str, account: Account, shared: bool) -> None:
     # squash root.
     is_world_writable = os.stat(root).st_mode & stat.S_IWOTH
     with account.impersonate() if is_world_writable else contextlib.nullcontext():
-        for path in (tmpdir, jobdir):
+        for path in (tmpdir, jobdir, *[private_tmp(jobdir)] * has_private_tmp):
             try:
                 os.mkdir(path, 0o700)
             except FileExistsError:
@@ -54,8 +61,11 @@ def open_directories(*paths: str) -> list[int]:
 
 
 def remove(tmpdir: str, jobdir: str, account: Account) -> None:
-    """Remove both directories. Their contents are touched with the user's rights alone."""
-    for path in remove_if_unused(tmpdir, jobdir, account, []):
+    """Remove the directories. Their contents are touched with the user's rights alone."""
+    used = remove_if_unused(tmpdir, jobdir, account, [])
+    if not _try_rmdir(private_tmp(jobdir)):
+        used.append(private_tmp(jobdir))
+    for path in used:
         remove_as_user(path, account)
         _try_rmdir(path)
 

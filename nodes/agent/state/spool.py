@@ -8,12 +8,14 @@
     commands        the tunnel endpoint's socket for qsub and other commands, if a tunnel is open
     bell            the wake-up socket, on which those commands ask the daemon for a tunnel
     bin, client     those commands
+    pam, pam.seen   the rules for users' ssh, if there are any: see ../ssh_access
     code/           the agent's archives
     attempts/N      the journal of attempt N: a claim, then each report other than usage
     attempts/N.steps  the starts and ends of N's steps: see ../daemon/step_reports.py
     attempts/N.sock the session listener of N's shepherd
     attempts/N.ctl  a FIFO for messages to N's shepherd, which is alive while the FIFO has a reader
     attempts/N.criu CRIU's images, while a checkpoint of N is taken or restored
+    attempts/ssh.*  where a login by ssh waits for shepherds' answers
     payloads/       large scripts and environments, while attempts use them: see payloads.py
     kept/           records of files that could not be staged out: see failed_stageout.py
 
@@ -99,6 +101,9 @@ class Spool:
 
     def session_socket(self, attempt: int) -> str:
         return f"{self.journal_path(attempt)}.sock"
+
+    def answer_socket(self, asker: str) -> str:
+        return f"{self.path}/attempts/ssh.{asker}"
 
     def steps_path(self, attempt: int) -> str:
         return f"{self.journal_path(attempt)}.steps"

@@ -162,6 +162,8 @@ class StepHost:
         os.umask(request["caller"]["umask"])
         resources = NodeResources(self._keeper, request, node_environment)
         entered, warning = task_environment.enter_directory(request, self._job_directory, tmpdir)
+        if warning and all(each.get("container", "") is None for each in request["programs"]):
+            entered, warning = request["directory"], ""  # It may be one of the container's.
         self._warn(warning)
         shared = {"PWD": entered}
         if request["x11"]:
@@ -217,8 +219,10 @@ class StepHost:
 
     def _signal(self, number: int) -> None:
         for pid in self._running:
+            from ..container import signal_group
+
             with contextlib.suppress(OSError):
-                os.killpg(pid, number)
+                signal_group(pid, number)
 
     def _kill(self) -> None:
         """Kill the tasks and all that they have started, which this process has adopted."""

@@ -87,7 +87,8 @@ class Task:
             self._bind()
             failure = "cannot enter"
             if directory := self.program["directory"]:
-                os.chdir(directory)
+                if self.program.get("container", "") is not None or os.path.isdir(directory):
+                    os.chdir(directory)
                 self.environment["PWD"] = directory
             failure = "cannot read"
             if settings["stdin"]["path"]:
@@ -102,12 +103,29 @@ class Task:
             self._pass_pmi_socket()
             resource.setrlimit(resource.RLIMIT_NOFILE, keeper.open_files_limit)
             task_environment.set_umask_and_limits(request["caller"])
+            self._enter_or_leave_container(command)
             self._execute(command)
         except OSError as error:
             print_error(f"error: {failure} {error.filename or ''}: {error.strerror}", "srun")
             os._exit(error.errno or 1)
         finally:
             os._exit(1)
+
+    def _enter_or_leave_container(self, command: list[str]) -> None:
+        """Run the command in the program's container, if it has one. None means srun's own."""
+        image = self.program.get("container", "")
+        if image != "" or "FAIRWAY_JOB_CONTAINER" in self.environment:
+            from .. import container
+
+            if image is None:
+                image = container.enclosing_image(self.environment)
+            if not image:
+                container.leave(self.environment)
+                return
+            if "/" not in command[0] and os.path.isfile(command[0]):  # As `_execute` would find it.
+                self.environment["APPTAINERENV_APPEND_PATH"] = os.getcwd()
+                self.environment["PATH"] += f":{os.getcwd()}"
+            container.execute(image, command, self.environment, self.environment["PWD"])
 
     def _detach(self) -> None:
         """Lead a process group, so that a signal for the task reaches what it has started."""

@@ -5,14 +5,15 @@ with the `request` for that job's step manager.
 """
 
 import posixpath
+import re
 from typing import Any
 
 from portal.commands.common import inherited_limits
 from portal.commands.common.call import Call
 from portal.commands.slurm import multi_prog, srun_options, step_request
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.core.jobspec import UNLIMITED_WALLTIME
-from scheduling.dialects import hostlist, job_environment
+from scheduling.core.jobspec import UNLIMITED_WALLTIME, JobSpec
+from scheduling.dialects import containers, hostlist, job_environment
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.slurm import parsers
 from scheduling.dialects.slurm.step_parsers import Binding, Distribution
@@ -63,6 +64,7 @@ def _job_entry(
         first_rank = programs[-1]["first_rank"] + programs[-1]["tasks"] if programs else 0
         asks = options.has_any(*step_request.GPU_OPTIONS) or bool(group["gpus_per_task"])
         program = {"first_rank": first_rank, "tasks": group["tasks"], "asks_for_gpus": asks}
+        program["container"] = _container(call, options, attempt, is_inside)
         programs.append(program | _program(call, options) | {"commands_by_rank": lines})
         options_so_far.append(options)
     step_request.check_fit(attempt, nodes, groups)
@@ -103,6 +105,15 @@ def _address_of_a_node(call: Call, attempt: Attempt) -> str:
 def _directory(call: Call, options: ParsedOptions) -> str:
     """Return the directory of --chdir, or "" for the caller's own."""
     return posixpath.join(call.origin.directory, options["chdir"]) if "chdir" in options else ""
+
+
+def _container(call: Call, options: ParsedOptions, attempt: Attempt, is_inside: bool) -> str | None:
+    """Return the tasks' image, or "" for none. None means that of the container srun is in."""
+    if "container" in options:
+        return containers.locate(options["container"], call.origin.directory)
+    if is_inside and "FAIRWAY_JOB_CONTAINER" in call.environment:
+        return None
+    return containers.image_of(attempt.job.spec)
 
 
 def _program(call: Call, options: ParsedOptions) -> Plan:
@@ -149,6 +160,11 @@ def _settings(call: Call, options: ParsedOptions, attempt: Attempt, task_count: 
             return {"path": "", "rank": int(text)}
         return {"path": "/dev/null" if text.lower() == "none" else path(text), "rank": None}
 
+    if call.config.site.private_tmp:
+        for given in options.occurrences("output", "error"):
+            if _is_in_private_tmp(path(given.text), call, spec):
+                call.warn(f"{given}: a job's own /tmp and /dev/shm are deleted when it ends")
+
     def script(key: str) -> str:
         return "" if options.get(key, "none").lower() == "none" else str(options[key])
 
@@ -184,6 +200,17 @@ def _settings(call: Call, options: ParsedOptions, attempt: Attempt, task_count: 
         "broadcast_to": _broadcast_path(call, options, attempt, name),
         **{key.replace("-", "_"): script(key) for key in _SCRIPTS},
     }
+
+
+def _is_in_private_tmp(path: str, call: Call, spec: JobSpec) -> bool:
+    """Return whether a path lies in the job's own /tmp or /dev/shm, and not in a shared part.
+
+    nodes/agent/launch/private_tmp.py says which parts a job shares.
+    """
+    if not (entry := re.match(r"(/tmp|/dev/shm)/[^/]+", posixpath.normpath(path))):
+        return False
+    shared = (spec.workdir, spec.submit_dir, call.environment.get("FAIRWAY_JOB_TMPDIR", ""))
+    return not any(each == entry[1] or f"{each}/".startswith(f"{entry[0]}/") for each in shared)
 
 
 def _broadcast_path(call: Call, options: ParsedOptions, attempt: Attempt, name: str) -> str:

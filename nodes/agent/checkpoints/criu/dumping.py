@@ -14,6 +14,7 @@ import shutil
 from ...confinement.base import descendants
 from ...launch.job_process import Launcher
 from ...protocol import Message
+from ...util.namespaces import enter_mounts
 from . import tools
 from .archive import CheckpointArchive
 from .images import Images
@@ -79,7 +80,7 @@ def _start_criu(work_dir: str, script_pid: int, init_pid: int) -> tuple[int, int
         os.dup2(release_read, 0)
         os.dup2(frozen_write, 1)
         if init_pid:
-            tools.call_libc("setns", os.open(f"{namespaces}/mnt", os.O_RDONLY), tools.CLONE_NEWNS)
+            enter_mounts(os.open(f"{namespaces}/mnt", os.O_RDONLY))
 
     arguments = [
         "dump",

@@ -21,7 +21,7 @@ from typing import NoReturn
 from ...launch import scratch
 from ...launch.job_process import HARVESTED_NICE, Launcher
 from ...protocol import Message, encode
-from ...util import descriptors
+from ...util import descriptors, namespaces
 from . import tools
 from .archive import CheckpointArchive
 from .dumping import DIRECTORIES
@@ -133,16 +133,14 @@ def _unpack(launcher: Launcher, archive: CheckpointArchive, key: str, log: str) 
 def _mount_at_old_paths(launcher: Launcher, names: dict[str, str]) -> None:
     """In a new mount namespace, bind the attempt's directories to the paths that the job knows."""
     scratch.make(names["tmpdir"], names["jobdir"], launcher.account, shared=True)
-    tools.call_libc("unshare", tools.CLONE_NEWNS)
-    tools.mount("", "/", "", tools.MS_REC | tools.MS_SLAVE)
+    namespaces.call_libc("unshare", namespaces.CLONE_NEWNS)
+    namespaces.stop_propagating()
     for key in DIRECTORIES:
         # Mount by descriptor, because the user could replace either path with a link.
         flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
         new = os.open(launcher.node_values[key], flags)
         old = os.open(names[key], flags)
-        tools.mount(
-            f"/proc/self/fd/{new}", f"/proc/self/fd/{old}", "", tools.MS_BIND | tools.MS_REC
-        )
+        namespaces.bind(new, old, namespaces.MS_REC)
 
 
 def _reopen(file: OpenFile, streams: Collection[str]) -> int:
@@ -211,7 +209,7 @@ def _run_init(ready_write: int, parent_exit_read: int, images: Images) -> NoRetu
     try:
         os.setsid()
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        tools.mount("proc", "/proc", "proc", tools.MS_NOSUID_NODEV_NOEXEC)
+        namespaces.mount("proc", "/proc", "proc", namespaces.MS_NOSUID_NODEV_NOEXEC)
         # Keep CRIU's own processes from taking the job's pids. The write fails if the value is
         # above this kernel's limit.
         with contextlib.suppress(OSError), open("/proc/sys/kernel/ns_last_pid", "w") as file:

@@ -1,24 +1,17 @@
-"""Running CRIU and tar, and the system calls for namespaces that Python 3.9 lacks."""
+"""Running CRIU and tar."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 
 from ...launch import hooks
+from ...util.namespaces import CLONE_NEWPID, call_libc
 
-CLONE_NEWNS = 0x20000
-CLONE_NEWPID = 0x20000000
-MS_BIND = 0x1000
-MS_REC = 0x4000
-MS_SLAVE = 0x80000
-MS_NOSUID_NODEV_NOEXEC = 2 | 4 | 8
 _OPTIONS = ["--no-default-config", "--manage-cgroups=ignore", "--file-locks", "--cpu-cap=ins"]
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class RefusedError(Exception):
@@ -32,16 +25,6 @@ class NodeUnableError(Exception):
 def find(program: str) -> str:
     """Return the path of a system program, or ""."""
     return shutil.which(program, path=hooks.SCRIPT_PATH) or ""
-
-
-def call_libc(name: str, *arguments: object) -> None:
-    """Call a function of libc, and raise OSError if it fails."""
-    if getattr(_libc, name)(*arguments):
-        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
-
-
-def mount(source: str, target: str, kind: str, flags: int) -> None:
-    call_libc("mount", source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), None)
 
 
 @contextlib.contextmanager
