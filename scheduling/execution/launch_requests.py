@@ -166,7 +166,7 @@ def launch_message(
         node_gpus=max(node.total_gpus, run.here.ngpus),
         node_gpu_types=node.type_of_each_gpu if has_mixed_gpus else [],
         gpu_types=attempt.gpu_types_on(position) if has_mixed_gpus else [],
-        gpu_devices=node.gpu_devices,
+        gpu_devices=node.listed_gpu_devices,
         walltime_seconds=attempt.walltime_seconds,
         stop_signal=spec.stop_signal,
         kill_delay_seconds=config.site.kill_delay_seconds,

@@ -16,6 +16,7 @@ from scheduling.planner.cluster import (
     GPU_DIM,
     GPUS,
     MEM,
+    UNLIMITED,
     Amounts,
     Cluster,
     Host,
@@ -150,6 +151,8 @@ class ResolvedRequest:
         self.smallest_chunk = tuple(map(min, zip(*self.chunks, strict=True)))
         with_one_chunk = tuple(map(add, self.smallest_chunk, self.per_node))
         self.min_on_node = self.total if self.on_one_node else with_one_chunk
+        if types := len(self.gpu_dimensions):  # One may be overbooked: see `as_held_on`.
+            self.min_on_node = self.min_on_node[:-types] + (-UNLIMITED,) * types
 
         queue = cluster.queues.get(candidates[0].queue) if candidates else None
         self.is_urgent = queue.urgent if queue else False

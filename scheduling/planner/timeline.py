@@ -181,7 +181,7 @@ class Timeline:
             max_cores *= chunk[CPU_DIM]
         usable = [max_cores] * len(self.times)
         for dimension, needed in enumerate(minimum):
-            if not needed:
+            if needed <= 0:
                 continue
             column = self._gpu_column(resolved) if dimension == GPU_DIM else self._column(dimension)
             pairs = zip(usable, column, strict=True)

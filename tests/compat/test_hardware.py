@@ -139,6 +139,13 @@ def test_a_gpu_that_was_given_before_the_node_had_types_may_be_any_of_them(loop,
     assert loop.states(*waiting) == ["running"] * 3
 
 
+def test_such_gpus_keep_no_other_job_from_the_node(loop, cli):
+    loop.apply(nodes=[{"name": "mixed", "gpus": 3, "gpu_types": []}])
+    cli.begin("sbatch -w mixed -a 1-2 -G1", SCRIPT)
+    loop.apply(nodes=[{"name": "mixed", "gpu_types": ["a100", "t4", "t4"]}])
+    cli.begin("sbatch -w mixed", SCRIPT)
+
+
 def test_a_reservation_holds_its_types(loop, cli):
     cli("pbs_rsub -R 0901 -D 3600 -l select=1:ngpus=1:gpu_type=a100")
     loop.advance(61)
@@ -167,6 +174,18 @@ def test_a_new_node_counts_cores_and_an_old_one_threads(loop, cli):
     assert cli("sinfo -h -n smt -o '%c %z'") == "16 2:4:2\n"
     job_id = cli.begin("sbatch -w smt -n16 --ntasks-per-core=2", SCRIPT)
     assert launched(loop, job_id, "ncpus", "node_cpus", "cpus_per_core") == [16, 16, 1]
+
+
+def test_an_old_node_gives_out_a_divided_card_whole(loop, cli):
+    node = loop.node("smt")
+    node.facts |= {"gpu_types": ["3g.40gb"] * 2, "gpu_devices": ["/dev/cap1", "/dev/cap2"]}
+    node.facts["gpu_cards"] = [["/dev/nvidia0", "h100"]]
+    node.reconnect()
+    loop.run_until_idle()
+    assert cli("sinfo -h -n smt -o %G") == "gpu:3g.40gb:2\n"
+    loop.apply(nodes=[{"name": "smt", "count_mig_instances": False}])
+    job_id = cli.begin("sbatch -G h100:1", SCRIPT)
+    assert launched(loop, job_id, "node_gpus", "gpu_devices") == [1, ["/dev/nvidia0"]]
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ class CpuBinder:
             problem = "CPU binding outside of job step allocation, allocated CPUs are"
             raise BindingError(f"{problem}: {mask(allowed)}")
         cpus &= self.allowed
-        if most := binding.get("threads_per_core"):
+        if most := binding["threads_per_core"]:
             by_core = _grouped(sorted(cpus), lambda cpu: self._place("cores", cpu))
             return {cpu for threads in by_core for cpu in threads[:most]}
         return cpus
@@ -141,7 +141,7 @@ class CpuBinder:
 
     def _thread_of(self, core: int, local_id: int, binding: Note) -> int:
         """Return a task's thread of a core. Tasks that share the core take its threads in turn."""
-        threads = self._slot(core)[: binding.get("threads_per_core") or None]
+        threads = self._slot(core)[: binding["threads_per_core"] or None]
         if len(threads) == 1:
             return threads[0]
         earlier = sum(core in self._dealt.get(other, ()) for other in range(local_id))

@@ -10,13 +10,12 @@ from typing import Any
 
 from portal.commands.common import inherited_limits
 from portal.commands.common.call import Call
-from portal.commands.slurm import multi_prog, srun_options, step_request
+from portal.commands.slurm import multi_prog, srun_options, step_binding, step_request
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, JobSpec
 from scheduling.dialects import containers, hostlist, job_environment
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.slurm import parsers
-from scheduling.dialects.slurm.step_parsers import Binding, Distribution
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
 
@@ -65,7 +64,7 @@ def _job_entry(
         asks = options.has_any(*step_request.GPU_OPTIONS) or bool(group["gpus_per_task"])
         program = {"first_rank": first_rank, "tasks": group["tasks"], "asks_for_gpus": asks}
         program["container"] = _container(call, options, attempt, is_inside)
-        programs.append(program | _program(call, options) | {"commands_by_rank": lines})
+        programs.append(program | _program(call, options, attempt) | {"commands_by_rank": lines})
         options_so_far.append(options)
     step_request.check_fit(attempt, nodes, groups)
     first, mine = options_so_far[0], options_so_far[-len(own) :]
@@ -116,7 +115,7 @@ def _container(call: Call, options: ParsedOptions, attempt: Attempt, is_inside: 
     return containers.image_of(attempt.job.spec)
 
 
-def _program(call: Call, options: ParsedOptions) -> Plan:
+def _program(call: Call, options: ParsedOptions, attempt: Attempt) -> Plan:
     requested = options.get("export", {"ALL": None})
     exports_all = any(name.upper() == "ALL" and requested[name] is None for name in requested)
     variables = {name: value for name, value in requested.items() if value is not None}
@@ -125,20 +124,13 @@ def _program(call: Call, options: ParsedOptions) -> Plan:
             variables[f"SLURM_{name}"] = options.last(key).text
     if "overcommit" in options:
         variables["SLURM_OVERCOMMIT"] = "1"
-    gpu_binding = options.get("gpu-bind", Binding())
-    if "ntasks-per-gpu" in options and not gpu_binding.kind:
-        gpu_binding = gpu_binding._replace(kind="single", values=(options["ntasks-per-gpu"],))
-    cpu_layout = {
-        "socket_order": options.get("distribution", Distribution()).sockets,
-        "one_thread": False,
-    }
     return {
         "command": options.operands,
         "directory": _directory(call, options),
         "exported_names": None if exports_all else list(requested),
         "variables": variables,
-        "cpu_binding": options.get("cpu-bind", Binding())._asdict() | cpu_layout,
-        "gpu_binding": gpu_binding._asdict(),
+        "cpu_binding": step_binding.cpu_binding(options, attempt.request.spec),
+        "gpu_binding": step_binding.gpu_binding(options),
     }
 
 
