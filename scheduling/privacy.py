@@ -66,6 +66,7 @@ def visible_spec(user: User, job: Job) -> JobSpec:
         stdin=HIDDEN,
         stdout=HIDDEN,
         stderr=HIDDEN,
+        container=spec.container and HIDDEN,
         shell="",
         interpreter=[],
         staging=[],

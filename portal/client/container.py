@@ -223,8 +223,12 @@ def signal_group(leader: int, number: int) -> None:
 
 
 def _is_runtime(pid: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        program, _, arguments = file.read().partition(b"\0")
-        is_helper = b"fuse" in os.path.basename(program) and b"\0/dev/fd/" in arguments
-        return is_helper or program.startswith(b"Apptainer runtime parent")
-    return False
+    def read(name: str) -> bytes:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+        return b""
+
+    # The name comes first, because reading the arguments waits for a process that is stuck.
+    if b"fuse" in (program := read("comm")):
+        return b"\0/dev/fd/" in read("cmdline")
+    return program.startswith(b"starter") and read("cmdline").startswith(b"Apptainer runtime")

@@ -10,7 +10,8 @@ from scheduling.models import Site
 
 
 def _needs_job(node: Node, site: Site) -> bool:
-    return site.ssh_needs_job and node.cpus != 0  # A login host runs no jobs.
+    """A login host runs no jobs, and a workstation has an owner."""
+    return site.ssh_needs_job and node.cpus != 0 and not node.harvest
 
 
 def ssh_rules(node: Node, site: Site) -> Message | None:

@@ -160,6 +160,25 @@ def test_suspend_resume_and_cancel_reach_every_process(sh):
     until(lambda: not is_alive(script) and not is_alive(stray), "the processes to end")
 
 
+def test_an_adopted_session_is_counted_and_ends_with_the_job(sh):
+    """A shell stands in for sshd. tests/cluster/test_ssh_access.py has the real one."""
+    job_id, _, _, shepherd, _ = begin(sh)
+    [archive] = sh.site.spool.glob("code/*.pyz")
+    join = f"{os.readlink(f'/proc/{shepherd}/exe')} -IS {archive} pam {sh.site.spool} join"
+    burn = "python3 -c 'import time\nwhile time.process_time() < .5: pass'"
+    escape = ESCAPE.replace("stray", "left")
+    session = sh.start(f"{join}; {burn}; {escape}nproc > cores; read -r", PAM_USER=sh.account)
+    assert sh.wait_for("cores", "\n") == "1\n"
+    sh(f"scontrol suspend {job_id}")
+    until(lambda: state_of(session.pid) == "T", "the session to stop")
+    sh(f"scontrol resume {job_id}")
+    sh.open_barrier()
+    sh.site.wait(job_id)
+    assert session.wait(60) == -signal.SIGKILL and not is_alive(int(sh.read("left")))
+    assert f"part of job {job_id}" in session.communicate()[0]
+    assert sh.site.api("GET", f"jobs/{job_id}/attempts/").json()[0]["cpu_seconds"] > 0.45
+
+
 def test_a_job_outlives_its_daemon(sh):
     job_id, _, stray, _, daemon = begin(sh)
     connections = sh.site.log().count("is connected")

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from tests.support import images, mpis, needs
+from tests.support.site import Shell
+from tests.support.terminal import Terminal
 
 pytestmark = pytest.mark.needs("apptainer")
 ODD_NAME = "-an image,with:$(touch made) 'odd\" words"
@@ -65,11 +67,34 @@ def test_interactive_jobs_and_the_api_run_in_the_image(cluster, user, image):
     # salloc's own command stays on this host, and its steps get the image.
     steps = "srun cat /etc/image; srun --container none ls /etc/image; ls /etc/image; true"
     assert user(f"salloc --container {image} sh -c '{steps}'") == "image\n"
+    both = f"srun -n1 --container {image} cat /etc/image : -n1 --container none ls /etc/image"
+    assert (done := user.run(both)).stdout == "image\n" and "No such file" in done.stderr
     script = f"#!/bin/sh\n#SBATCH -o out --export=PATH={needs.APPTAINER.parent}\ncat /etc/image\n"
     fields = {"script": script, "container": str(image), "workdir": str(user.directory)}
     answer = cluster.site.api("POST", "jobs/", user.account, json=fields)
     assert cluster.site.wait(answer.json()["id"])["state"] == "completed"
     assert user.read("out") == "image\n"
+
+
+def test_a_terminal_is_in_the_image(user, image):
+    for command in ("qsub -I -V", "srun --pty"):
+        shell = "bash" if "srun" in command else ""
+        terminal = Terminal(user, f"{command} --container {image} {shell}")
+        terminal.expect("Apptainer> ")
+        terminal.type("cat /etc/image; sleep 999\n")
+        terminal.expect(r"image\r\n")
+        terminal.type("\x03")
+        terminal.expect("Apptainer> ")
+        terminal.type("exit\n")
+        terminal.process.wait(60)
+        terminal.close()
+
+
+def test_the_image_is_shown_only_to_its_owner(cluster, user, image):
+    admin = Shell(cluster.site, cluster.site.directory)
+    job_id = admin.submit(f"sbatch --hold --container {image} --wrap true")
+    assert f"Container={image}" in admin(f"scontrol show job {job_id}")
+    assert "Container=(private)" in user(f"scontrol show job {job_id}")
 
 
 def test_a_missing_image_or_apptainer_is_named(cluster, user, image):

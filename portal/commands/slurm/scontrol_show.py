@@ -141,6 +141,7 @@ def _job_block(row: JobRecord, call: Call) -> Block:
         *_checkpoint_lines(row, call),
         f"Command={privacy.visible_path(call.user, job, _command(row))}",
         f"WorkDir={spec.workdir}",
+        *([f"Container={spec.container}"] if spec.container else []),
         *([f"Comment={spec.labels['comment']}"] if spec.labels.get("comment") else []),
         *([f"SystemComment={explanation}"] if explanation else []),
         f"StdErr={output.stderr}",
