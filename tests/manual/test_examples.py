@@ -36,6 +36,7 @@ RUNS = {
     "checkpoints.md": ("admin", 1101),
     "monitoring.md": ("admin", 1201),
     "importing.md": ("admin", 1301),
+    "heterogeneous-jobs.md": ("user1", 1901),
 }
 ELSEWHERE = {
     "commands.md": "It is written from the commands' tables: see tests/test_docs.py.",
