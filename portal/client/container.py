@@ -31,7 +31,7 @@ _HOST = "/.fairway/host"
 _STATE = "FAIRWAY_JOB_CONTAINER"
 _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 # These mean something else inside, so `_STATE` keeps the values that they had on the host.
-_OF_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "APPTAINER_BIND", "SINGULARITY_BIND")
+_OF_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 # The image's own settings do not override these.
 _OF_JOB = ("TMPDIR", "CUDA_VISIBLE_DEVICES")
 # Apptainer's own, and those that no image sets. It passes the latter on without being told to.
@@ -82,7 +82,7 @@ def leave(environment: dict[str, str]) -> None:
         environment.pop("SINGULARITY_CONTAINER", None)
         for name in _OF_HOST:
             environment.pop(name, None)
-        environment.update(state["host"])
+        environment.update(state["host"] | environment)
         environment["PATH"] = f"{environment['FAIRWAY_JOB_BIN']}:{environment.get('PATH', '')}"
 
 
@@ -104,7 +104,7 @@ def execute(image: str, command: list[str], variables: dict[str, str], directory
             _fail(f"cannot use the container image {image}: {error.strerror}", environment)
     shared: list[str] = outer["directories"] if is_same else [directory]
     shared.extend(filter(None, map(environment.get, _SHARED_DIRECTORIES)))
-    host = {name: environment[name] for name in _OF_HOST if name in environment}
+    host = {name: value for name, value in environment.items() if _is_for_host(name)}
     state = {"image": image, "runtime": runtime, "directories": sorted(set(shared)), "host": host}
     python_directories, python = _host_python()
     environment.update({_STATE: json.dumps(state), "FAIRWAY_JOB_PYTHON": python})
@@ -118,6 +118,11 @@ def execute(image: str, command: list[str], variables: dict[str, str], directory
         os.execve(runtime, [*arguments, image, *command], environment)
     except OSError as error:
         _fail(f"cannot run {runtime}: {error.strerror}", environment)
+
+
+def _is_for_host(name: str) -> bool:
+    """Apptainer passes none of its own settings in, yet steps need them. Passwords stay outside."""
+    return name in _OF_HOST or (name.startswith("APPTAINER_") and "PASS" not in name)
 
 
 def _fail(problem: str, environment: dict[str, str]) -> NoReturn:

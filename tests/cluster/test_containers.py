@@ -76,6 +76,15 @@ def test_interactive_jobs_and_the_api_run_in_the_image(cluster, user, image):
     assert user.read("out") == "image\n"
 
 
+def test_a_sif_file_and_apptainers_own_settings_reach_the_steps(user, image):
+    user(f"apptainer -q build image.sif {image}")
+    script = "srun cat /etc/image; pbsdsh cat /etc/image"
+    user.finish(
+        f"sbatch -N2 -o out --container image.sif --wrap '{script}'", APPTAINER_UNSQUASH="1"
+    )
+    assert user.read("out") == "image\n" * 4
+
+
 def test_a_terminal_is_in_the_image(user, image):
     for command in ("qsub -I -V", "srun --pty"):
         shell = "bash" if "srun" in command else ""
