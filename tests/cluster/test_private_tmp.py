@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -51,6 +52,14 @@ def test_dev_shm_counts_against_the_jobs_memory(cluster, user):
     fill = "head -c 300M /dev/zero > /dev/shm/big"
     job = cluster.site.wait(user.submit(f"sbatch --mem=100M -o out --wrap '{fill}'"))
     assert job["state"] == "failed" and "memory" in job["reason"]
+    assert not cluster.leftovers()
+
+
+def test_they_go_even_if_the_shepherd_is_killed(cluster, user):
+    script = f"#!/bin/sh\ntouch /tmp/x /dev/shm/x; echo $PPID > shepherd\n{user.barrier}"
+    job_id = user.begin("sbatch --no-requeue", script)
+    os.kill(int(user.read("shepherd")), signal.SIGKILL)
+    assert cluster.site.wait(job_id)["state"] == "failed"
     assert not cluster.leftovers()
 
 
