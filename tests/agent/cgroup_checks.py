@@ -158,6 +158,61 @@ def too_much_memory_is_seen_whatever_the_exit_status(cgroup_backend, cgroup):
     assert cgroup.over_memory()
 
 
+def step_host(job, name, code, cpus=(), mem_bytes=0, denied=()):
+    """Start a program in a step, which is narrowed once the program is in it, as a host's is."""
+    step = job.create_step(name, bool(denied))
+    host = python(step, f"import os; print(flush=True); input()\n{code}")
+    host.stdout.readline()
+    step.restrict(host.pid, list(cpus), mem_bytes, denied)
+    host.stdin.write("\n")
+    host.stdin.flush()
+    return step, host
+
+
+def a_step_that_passes_its_memory_is_killed_alone(cgroup_backend, cgroup):
+    cgroup.create([CPU], 300 * MB)
+    script = shell(cgroup, "read line")
+    take = 'x = b"x" * {}; print("got it", flush=True); input()'.format
+    modest, modest_host = step_host(cgroup, "step0", take(20 * MB), mem_bytes=60 * MB)
+    assert modest_host.stdout.readline() == "got it\n"
+    greedy, greedy_host = step_host(cgroup, "step1", take(120 * MB), mem_bytes=60 * MB)
+    assert greedy_host.stdout.readline() == ("got it\n" if cgroup_backend.kind == "none" else "")
+    assert [each.over_memory() for each in (greedy, modest, cgroup)] == [True, False, False]
+    assert greedy.kill()
+    greedy_host.wait()
+    greedy.remove()
+    until(lambda: set(cgroup.pids()) == {script.pid, *modest.pids()})
+    assert len(modest.pids()) == 2
+    assert 20 * MB < modest.resident_bytes() <= cgroup.resident_bytes()
+
+
+def a_step_is_counted_suspended_and_killed_with_its_job(cgroup_backend, cgroup):
+    cgroup.create(sorted(os.sched_getaffinity(0)), 200 * MB)
+    step = cgroup.create_step("step0", False)
+    host = shell(step, f"echo; read line; {sys.executable} -IS -c '{BURN.format(0.5)}'; nproc; cat")
+    host.stdout.readline()
+    step.restrict(host.pid, [CPU], 0, ())
+    print(file=host.stdin, flush=True)
+    assert host.stdout.readline() == "1\n"
+    assert cgroup.cpu_seconds() > 0.45
+    cgroup.suspend()
+    until(lambda: {state_of(pid) for pid in step.pids()} == {"T"})
+    cgroup.kill()
+    assert (host.wait(), step.pids()) == (-signal.SIGKILL, [])
+
+
+def a_step_is_denied_its_own_devices_and_its_jobs(cgroup_backend, cgroup):
+    names = ("zero", "full", "urandom")
+    opens = "; ".join(f'print(os.system("head -c 1 /dev/{name} 2>&- >null"))' for name in names)
+    for of_job, expected in (([], "0 256 0"), (["/dev/zero"], "256 256 0")):
+        cgroup.create([CPU], 200 * MB, of_job)
+        _, host = step_host(cgroup, "step0", opens, denied=["/dev/full"])
+        assert host.stdout.read().split() == expected.split()
+        assert shell(cgroup, "head -c 1 /dev/full").communicate()[0] == "\0"
+        cgroup.kill()
+        cgroup.remove()
+
+
 def a_denied_device_cannot_be_opened_or_made_under_any_name(cgroup_backend, cgroup):
     from fairway_agent.host import gpus
 
@@ -248,8 +303,11 @@ FOR_ALL = [
     processes_are_limited,
     a_job_has_its_cpus,
     too_much_memory_is_seen_whatever_the_exit_status,
+    a_step_that_passes_its_memory_is_killed_alone,
+    a_step_is_counted_suspended_and_killed_with_its_job,
 ]
 FOR_CGROUPS = [
+    a_step_is_denied_its_own_devices_and_its_jobs,
     a_denied_device_cannot_be_opened_or_made_under_any_name,
     what_is_no_device_cannot_be_denied,
     a_successor_kills_and_removes_what_it_did_not_create,
