@@ -66,9 +66,18 @@ def test_a_task_that_never_joins_does_not_leave_the_others_waiting(user, mpi):
     assert "task 1 ended without joining the MPI program" in user.read("err")
 
 
-def test_a_task_may_run_one_mpi_program_after_another(user, mpi):
-    _, printed = run(user, "-N 2", f"srun sh -c '{mpi}/sums && {mpi}/sums'")
+def test_open_mpis_tasks_may_run_one_program_after_another(user, built):
+    sums = built("openmpi") / "sums"
+    _, printed = run(user, "-N 2", f"srun sh -c '{sums} && {sums}'")
     assert printed == sorted(world_of(["n1", "n2"]) * 2), user.read("err")
+
+
+def test_a_lone_task_runs_many_mpi_programs_and_outlives_one_that_fails(user, any_mpi):
+    sums = f"{any_mpi}/wrapped {any_mpi}/sums"
+    lines = f"{sums}; {sums} abort; {sums} crash; {sums} & {sums}; wait"
+    job, printed = run(user, "-n 1", f"srun sh -c '{lines}'")
+    assert job["exit_status"] == 0
+    assert [line[:25] for line in printed] == ["rank 0 procid 0 of 1 on n"] * 3, user.read("err")
 
 
 def test_a_farm_that_only_links_an_mpi_runs_each_shard_once(user, mpi):

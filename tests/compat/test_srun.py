@@ -31,6 +31,7 @@ def test_the_status_is_that_of_the_task_that_ended_worst(guest):
         "-W1 sh -c '[ $SLURM_PROCID = 0 ] || sleep 99'": 137,
         "/etc/passwd": 13,
         "-o /dev/full echo lost": 1,
+        "-o /dev/full yes": 1,
         "-o %n -l sh -c 'sleep 99 & echo left behind'": 0,
         "--mem=1T true": 1,
     }

@@ -1,7 +1,7 @@
 /* Sums the ranks' numbers, and has each rank say what it knows of itself. The argument may be:
  *   wait     make the file `reached`, wait for the file `open`, and sum again
- *   abort    rank 1 calls MPI_Abort with 7, while the others wait for it
- *   crash    rank 1 exits with 5, while the others wait for it
+ *   abort    rank 1, or a lone rank, calls MPI_Abort with 7, while the others wait for it
+ *   crash    that rank exits with 5, while the others wait for it
  *   read     rank 0 counts the bytes of its input, once the file `open` is there */
 #include <mpi.h>
 #include <stdio.h>
@@ -24,9 +24,9 @@ int main(int argc, char **argv)
     MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_APPNUM, &application, &found);
     gethostname(host, sizeof host - 1);
 
-    if (rank == 1 && !strcmp(task, "abort"))
+    if (rank == (size > 1) && !strcmp(task, "abort"))
         MPI_Abort(MPI_COMM_WORLD, 7);
-    if (rank == 1 && !strcmp(task, "crash"))
+    if (rank == (size > 1) && !strcmp(task, "crash"))
         _exit(5);
     MPI_Barrier(MPI_COMM_WORLD);
     if (!strcmp(task, "wait") || !strcmp(task, "read")) {

@@ -171,7 +171,7 @@ class StepHost:
 
             self._display = ForwardedDisplay(session, request["x11"], os.environ["FAIRWAY_JOB_DIR"])
             shared.update(self._display.variables)
-        if request["settings"]["offers_mpi"]:
+        if request["settings"]["mpi"] != "none":
             self._mpi = MpiOffer(request, session, node_environment["FAIRWAY_JOB_DIR"])
         environments = {}
         for local_id, granted in enumerate(request["part"]["tasks"]):

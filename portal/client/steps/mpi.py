@@ -2,6 +2,10 @@
 
 An MPI that finds no process manager runs each task as a world of its own, and exits with 0. So
 every task is told of all three, and a task that calls one which cannot be served ends the step.
+
+A step of one task is often a shell or a script that runs many MPI programs, each of which is
+rightly a world of its own. Unless --mpi is given, it gets no PMI_FD, which MPICH can use only once,
+and a program that fails does not end it.
 """
 
 from __future__ import annotations
@@ -53,12 +57,19 @@ class MpiOffer:
 
     def __init__(self, request: Note, session: Session, job_directory: str) -> None:
         self.state = MpiState(session)
+        self._is_alone = request["settings"]["mpi"] == "alone"
         self._pmi = PmiServer(request, self.state)
         self.pmix = PmixOffer(request, self.state, job_directory)
+        size = len(request["part"]["tasks"])
+        starts = range(0, request["task_count"], size)
+        self._is_in_even_blocks = request["layout"] == [[[n, n + size, 1]] for n in starts]
 
     def add_task(self, task: Task) -> None:
-        self._pmi.add_task(task)
+        if not self._is_alone:
+            self._pmi.add_task(task)
         self.pmix.add_task(task)
+        if not self._is_in_even_blocks:  # Intel MPI would guess the layout from Slurm's variables.
+            task.environment.setdefault("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping")
         library = task.environment.get(_INTEL_LIBRARY, "")
         if not (
             os.path.basename(library).startswith(_USABLE_LIBRARIES) and os.path.exists(library)

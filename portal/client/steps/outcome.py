@@ -99,7 +99,8 @@ class Outcome:
         """Fail a step whose output was lost. A reader that has only stopped reading is no fault."""
         if error and error.errno != errno.EPIPE:
             _say(f"error: cannot write the step's output: {error.strerror}")
-            self.fail("", self._worst_code or 1)
+            only_follows = self.exit_status in (0, 128 + signal.SIGPIPE)
+            self.fail("", 1 if only_follows else self._worst_code)
 
     def report_states(self, ranks: Iterable[int]) -> None:
         running = set(ranks) - self.ended_ranks

@@ -13,7 +13,9 @@ import ctypes
 import json
 import os
 import re
+import select
 import shutil
+import signal
 import socket
 import threading
 from collections import defaultdict, deque
@@ -288,6 +290,9 @@ class _Server:
                 process = byref(_Process(self._namespace, note["wants"]))
                 ready = (self._rank_data_ready, c_void_p(id(note)))
                 self._library.PMIx_server_dmodex_request(process, *ready)
+        self.stop()
+
+    def stop(self) -> None:
         if self._port:
             self._library.PMIx_server_finalize()
         shutil.rmtree(self._directory, ignore_errors=True)
@@ -302,9 +307,9 @@ class _Server:
 
     def accept(self, listener: socket.socket) -> None:
         while True:
-            _in_thread(self._join, listener.accept()[0])
+            _in_thread(self.join, listener.accept()[0])
 
-    def _join(self, task: socket.socket) -> None:
+    def join(self, task: socket.socket) -> None:
         """Copy a connection to the library. Any user can connect, but only a task has the name."""
         with task, contextlib.suppress(OSError):
             task.settimeout(HANDSHAKE_SECONDS)
@@ -312,10 +317,30 @@ class _Server:
                 return
             task.settimeout(None)
             if not (port := self.port()):
-                threading.Event().wait()  # If it were refused, the task might run alone.
+                return self._on_unserved()
             library = socket.create_connection(("127.0.0.1", port))
             _in_thread(_copy, library, task)
             _copy(task, library)
+
+    def _on_unserved(self) -> None:
+        threading.Event().wait()  # If it were refused, the task might run alone.
+
+
+class _LoneServer(_Server):
+    """The server of one program in a step of one task: see mpi.py. It tells srun nothing.
+
+    The library cannot serve a rank twice at once, or again after a crash, so each program has one.
+    """
+
+    def _send(self, **message: Any) -> None:
+        if "fence" in message:
+            self._deliver(message["fence"], base64.b64decode(message["data"]))
+
+    def _on_abort(self, process: Any, _: object, code: int, message: bytes | None) -> int:
+        return _OPERATION_SUCCEEDED
+
+    def _on_unserved(self) -> None:
+        """The program may run alone."""
 
 
 def _encode(address: int | None, size: int) -> str:
@@ -344,7 +369,25 @@ def serve(
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, listener, host}:
         with contextlib.suppress(OSError):
             os.dup2(2, descriptor)
-    server = _Server(request, applications, directory, host)
-    _in_thread(server.accept, socket.socket(fileno=listener))
-    server.serve_notes()
+    if request["settings"]["mpi"] == "alone":
+        _serve_each_alone(request, applications, directory, socket.socket(fileno=listener), host)
+    else:
+        server = _Server(request, applications, directory, host)
+        _in_thread(server.accept, socket.socket(fileno=listener))
+        server.serve_notes()
     os._exit(0)
+
+
+def _serve_each_alone(
+    request: Note, applications: dict[int, int], directory: str, listener: socket.socket, host: int
+) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while host not in select.select([listener, host], [], [])[0]:
+        with listener.accept()[0] as task:
+            if os.fork() == 0:
+                try:
+                    server = _LoneServer(request, applications, f"{directory}.{os.getpid()}", host)
+                    server.join(task)
+                    server.stop()
+                finally:
+                    os._exit(0)

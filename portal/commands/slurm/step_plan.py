@@ -22,6 +22,8 @@ from scheduling.models import Attempt
 Plan = dict[str, Any]
 # Set in a step that keeps others from its cores. A step inside it must not wait for those.
 _HOLDS = "FAIRWAY_JOB_STEP_HOLDS"
+_SHELL = re.compile(r"(.*/)?((ba|da|k|z|c|tc)?sh|fish)")
+_SHELL_SWITCH = re.compile(r"--[a-z-]+|-[a-bd-z]+")
 _SCRIPTS = ("prolog", "epilog", "task-prolog", "task-epilog")
 
 
@@ -122,6 +124,8 @@ def _program(call: Call, options: ParsedOptions, attempt: Attempt) -> Plan:
     for key, name in (("cpus-per-task", "CPUS_PER_TASK"), ("distribution", "DISTRIBUTION")):
         if key in options:
             variables[f"SLURM_{name}"] = options.last(key).text
+    if "distribution" in options and (plane_size := options["distribution"].plane_size):
+        variables["SLURM_DIST_PLANESIZE"] = str(plane_size)
     if "overcommit" in options:
         variables["SLURM_OVERCOMMIT"] = "1"
     return {
@@ -187,7 +191,7 @@ def _settings(call: Call, options: ParsedOptions, attempt: Attempt, task_count: 
         "kills_on_bad_exit": options.get("kill-on-bad-exit", "0") != "0",
         "wait_seconds": options.get("wait", 0),
         "on_interrupt": "forward" if "disable-status" in options else on_interrupt,
-        "offers_mpi": options.get("mpi") != "none",
+        "mpi": _mpi_offer(options, task_count),
         "preserves_environment": "preserve-env" in options,
         "broadcast_to": _broadcast_path(call, options, attempt, name),
         **{key.replace("-", "_"): script(key) for key in _SCRIPTS},
@@ -203,6 +207,20 @@ def _is_in_private_tmp(path: str, call: Call, spec: JobSpec) -> bool:
         return False
     shared = (spec.workdir, spec.submit_dir, call.environment.get("FAIRWAY_JOB_TMPDIR", ""))
     return not any(each == entry[1] or f"{each}/".startswith(f"{entry[0]}/") for each in shared)
+
+
+def _mpi_offer(options: ParsedOptions, task_count: int) -> str:
+    """Return whether the tasks are offered one "world", "none", or one for each program "alone".
+
+    Of several shells on a terminal, only the first gets input, so the others would never join.
+    """
+    if "mpi" in options:
+        return "none" if options["mpi"] == "none" else "world"
+    if task_count == 1:
+        return "alone"
+    program, *arguments = options.operands
+    is_prompt = _SHELL.fullmatch(program) and all(map(_SHELL_SWITCH.fullmatch, arguments))
+    return "none" if "pty" in options and is_prompt else "world"
 
 
 def _broadcast_path(call: Call, options: ParsedOptions, attempt: Attempt, name: str) -> str:
