@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.needs import CACHE
+from tests.support import mpis
 from tests.support.site import Shell
 from tests.support.waiting import until
 
@@ -116,7 +116,9 @@ def test_open_mpi_5_runs_more_ranks_than_a_node_has_real_cores(world, new_site):
     declared = len(os.sched_getaffinity(0)) + 2
     node = f'[[nodes]]\nname = "a"\nlocal = true\ncpus = {declared}\nmem = "1TB"\n'
     sh = Shell(new_site().up(node), world.directory())
-    script = f"#!/bin/sh\n{CACHE}/openmpi5/bin/mpirun --allow-run-as-root echo rank"
+    # Open MPI 5's daemon sometimes misses the end of a program that exits at once, such as echo.
+    mpi = mpis.build("openmpi5", world.directory())
+    script = f"#!/bin/sh\n{mpi}/mpirun --allow-run-as-root {mpi}/ring"
     for command, ranks in (
         (f"sbatch -n {declared}", declared),
         ("qsub -l select=1:ncpus=1:mpiprocs=2", 2),
