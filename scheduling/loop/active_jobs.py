@@ -170,10 +170,13 @@ class ActiveJobs:
             times.append(self._timer_heap[0].at)
         return min((at.timestamp() for at in times if at), default=math.inf)
 
+    def has_due_timer(self, now: datetime) -> bool:
+        return bool(self._timer_heap) and self._timer_heap[0].at <= now
+
     def pop_due_jobs(self, now: datetime, max_timers: int) -> Iterator[Job]:
         """Remove some of the timers that are due, earliest first, and yield their jobs."""
         for _ in range(max_timers):
-            if not self._timer_heap or self._timer_heap[0].at > now:
+            if not self.has_due_timer(now):
                 return
             timer = heapq.heappop(self._timer_heap)
             self._timers.remove(timer)

@@ -27,16 +27,17 @@ class DueActions:
         self.node_manager = node_manager
         self._due = FairQueue()
         self._disabled_users = config.disabled  # The users whose jobs have been held, or are due.
-        self._has_cancelled_some = False
+        self._has_cancelled_some = self._has_due_timers = False
 
     @property
     def has_unfinished_work(self) -> bool:
-        return bool(self._due) or self._has_cancelled_some
+        return bool(self._due) or self._has_cancelled_some or self._has_due_timers
 
     def update_waiting_tasks(self, changes: JobChangeSet) -> None:
         """Hold, release or queue the tasks whose owners or start times call for it."""
         for due_job in self.active_jobs.pop_due_jobs(changes.now, TIMERS_PER_PASS):
             self._due.add(due_job.owner_id, due_job.id)
+        self._has_due_timers = self.active_jobs.has_due_timer(changes.now)
         rows_left = ROWS_PER_PASS
         while self._due and rows_left > 0:
             if job := self.active_jobs.jobs.get(self._due.pop()):

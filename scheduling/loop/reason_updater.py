@@ -8,8 +8,9 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from operator import attrgetter
 
 from scheduling.core.wait_reasons import Reason, WaitReason
 from scheduling.loop.dispatcher import Dispatcher
@@ -100,7 +101,7 @@ class PendingReasonUpdater:
             if not class_queue:
                 continue
             reason = _mention_health_check(class_reason, job_class, unchecked)
-            job_ids = [pending.job for pending in class_queue.pending_jobs]
+            job_ids: Iterable[int] = map(attrgetter("job"), list(class_queue.pending_jobs))
             if size := len(job_class.components):
                 job_ids = [leader + offset for leader in job_ids for offset in range(size)]
             for job_id in job_ids:
