@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from nodes.ssh.agent_package import agent_archive
-from tests.agent import cgroup_checks, transparent_checkpoints
+from tests.agent import cgroup_checks, hardware_checks, transparent_checkpoints
 from tests.support.guest_vm import TIMEOUT_SECONDS, GuestVm
 from tests.support.hardware import add_card
 from tests.support.site import ENDED, Shell
@@ -32,10 +32,11 @@ class GuestSite:
 
     def up(self):
         # Two cards that only the driver's files know of. Their devices are those of others.
-        add_card(self.sh.directory, "0000:01:00.0", 0, "GPU-a")
-        add_card(self.sh.directory, "0000:02:00.0", 1, "GPU-b")
+        add_card(self.sh.directory, "0000:01:00.0", 0, "GPU-a", numa_node=1)
+        add_card(self.sh.directory, "0000:02:00.0", 1, "GPU-b", numa_node=0)
         self.vm(
             f"mount --bind {self.sh.directory}/proc/driver /proc/driver"
+            f" && mount --bind {self.sh.directory}/sys/bus/pci/devices /sys/bus/pci/devices"
             " && mknod /dev/nvidia0 c 1 5 && mknod /dev/nvidia1 c 1 7"
         )
         node = f'[[nodes]]\nname = "root"\ngpus = 2\n{self.vm.node_keys()}'
@@ -74,7 +75,8 @@ read word <&3; echo $word; exit 6
 
     def cgroup_of(self, pid):
         lines = [line.split(":", 2) for line in self.vm(f"cat /proc/{pid}/cgroup").splitlines()]
-        return {name: path for _, name, path in lines}["" if self.version == 2 else "memory"]
+        path = {name: path for _, name, path in lines}["" if self.version == 2 else "memory"]
+        return path.removesuffix("/main")  # A job's script is in that leaf of the job's cgroup.
 
     def cgroups(self, pattern):
         """The names, in any hierarchy, that match."""
@@ -113,6 +115,8 @@ def test_cgroups_under_systemd(boot, version, request):
     if version == 2:
         transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(guest)
         transparent_checkpoints.what_is_unsafe_is_refused_with_a_warning_to_the_job(guest)
+    hardware_checks.jobs_get_whole_cores_and_tasks_are_bound_within_them(guest)
+    hardware_checks.a_card_and_a_mig_instance_are_different_devices(guest)
     a_job_outlives_the_session_that_started_the_agent(guest, "root")
     if is_thorough:
         a_successor_salvages_the_job_and_the_old_scope_goes(guest)
@@ -137,14 +141,14 @@ def the_cgroup_backend_passes_its_checks(guest):
 
 def a_job_has_its_cpu_its_card_and_no_more_than_its_memory(guest):
     script = """#!/bin/sh
-        taskset -pc 0-1 $$ > /dev/null; env -u OMP_NUM_THREADS nproc
+        taskset -pc 0-7 $$ > /dev/null; env -u OMP_NUM_THREADS nproc
         for card in 0 1; do true 2> /dev/null < /dev/nvidia$card && echo opens || echo denied; done
         echo $CUDA_VISIBLE_DEVICES $(ulimit -l) $(ulimit -Hs)
         dd if=/dev/zero of=/dev/null bs=200M count=1 2> /dev/null
         exit 0
         """
     job = guest.result(guest.sh.submit("sbatch -o out -e err --gres=gpu:1 --mem=30M", script))
-    assert guest.sh.read("out").split() == ["1", "opens", "denied", "0", *["unlimited"] * 2], job
+    assert guest.sh.read("out").split() == ["2", "opens", "denied", "0", *["unlimited"] * 2], job
     assert "more than its 30 MB of memory" in job["reason"]
     assert job["state"] == "failed"
 

@@ -88,7 +88,7 @@ def a_program_that_knows_nothing_of_them_counts_on(guest):
     assert job.checkpoint("requeue").startswith("Checkpointed")  # Of a job that was restored.
     job.allow(9)
     assert guest.result(job.id)["exit_status"] == 6
-    assert job.lines() == [began, *"12345456789", "note 1 2 3 4 5 6 7 8 9 input ada 1"]
+    assert job.lines() == [began, *"12345456789", "note 1 2 3 4 5 6 7 8 9 input ada 2"]
     assert guest.vm(f"find /tmp /var/spool/fairway -name '{job.id}.*.job' -o -name '*.criu'") == ""
 
 

@@ -16,8 +16,13 @@ from tests.support import needs
 from tests.support.waiting import free_port, until
 
 TIMEOUT_SECONDS = 300
+# Two sockets, each a NUMA node, of two cores of two threads. An emulated AMD has no threads.
+TOPOLOGY = ["-smp", "8,sockets=2,cores=2,threads=2"]
+for _node, _cpus in enumerate(("0-3", "4-7")):
+    TOPOLOGY += ["-object", f"memory-backend-ram,id=memory{_node},size=512M"]
+    TOPOLOGY += ["-numa", f"node,cpus={_cpus},memdev=memory{_node}"]
 MACHINE_TYPES = {
-    "x86_64": (["-machine", "pc"], "ttyS0"),
+    "x86_64": (["-machine", "pc", "-cpu", "qemu64,vendor=GenuineIntel"], "ttyS0"),
     "aarch64": (["-machine", "virt", "-cpu", "cortex-a57"], "ttyAMA0"),
 }
 PAM = (
@@ -73,7 +78,7 @@ class GuestVm:
         # Code is translated once for each address, so programs should always load at the same.
         options += " norandmaps nokaslr cryptomgr.notests init_on_alloc=0"
         command = ["setpriv", "--pdeathsig", "KILL"]  # So that it ends with a test that is killed.
-        command += [needs.QEMU, *machine_type, "-smp", "2", "-m", "1024", "-no-reboot"]
+        command += [needs.QEMU, *machine_type, *TOPOLOGY, "-m", "1024", "-no-reboot"]
         command += ["-accel", "tcg,thread=single"]  # With a thread for each CPU it costs far more.
         command += ["-nodefaults", "-display", "none", "-serial", "stdio", "-append", options]
         command += ["-kernel", needs.CACHE / "kernel/vmlinuz", "-initrd", directory / "initrd"]
