@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from nodes.ssh.agent_package import agent_archive
-from tests.agent import cgroup_checks, hardware_checks, transparent_checkpoints
+from tests.agent import cgroup_checks, hardware_checks, ssh_sessions, transparent_checkpoints
 from tests.support.guest_vm import TIMEOUT_SECONDS, GuestVm
 from tests.support.hardware import add_card
 from tests.support.site import ENDED, Shell
@@ -113,8 +113,10 @@ def test_cgroups_under_systemd(boot, version, request):
     guest.up()
     a_job_has_its_cpu_its_card_and_no_more_than_its_memory(guest)
     if version == 2:
+        guest.site.apply("[site]\nprivate_tmp = true")  # A job that CRIU saves does without.
         transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(guest)
         transparent_checkpoints.what_is_unsafe_is_refused_with_a_warning_to_the_job(guest)
+        ssh_sessions.a_session_leaves_its_scope_for_the_job(guest)
     hardware_checks.jobs_get_whole_cores_and_tasks_are_bound_within_them(guest)
     hardware_checks.a_card_and_a_mig_instance_are_different_devices(guest)
     a_job_outlives_the_session_that_started_the_agent(guest, "root")

@@ -114,9 +114,13 @@ class GuestVm:
             return "sshd is listening" in self.log()
 
         until(listening, lambda: f"the guest to boot\n{self.log()}", TIMEOUT_SECONDS)
-        self._client = paramiko.Transport(("127.0.0.1", self.port))
-        self._client.banner_timeout = self._client.auth_timeout = TIMEOUT_SECONDS
-        self._client.connect(username="root", pkey=self._admin_key)
+        self._client = self.log_in("root")
+
+    def log_in(self, account):
+        client = paramiko.Transport(("127.0.0.1", self.port))
+        client.banner_timeout = client.auth_timeout = TIMEOUT_SECONDS
+        client.connect(username=account, pkey=self._admin_key)
+        return client
 
     def log(self):
         return self.console.read_text(errors="replace")
@@ -125,9 +129,9 @@ class GuestVm:
         """The lines of a site file that say how to reach it."""
         return f'ssh = "{account}@127.0.0.1:{self.port}"\nhost_key = "{self.host_key}"\n'
 
-    def __call__(self, command):
-        """The output of a command that must succeed, run as root in a session of its own."""
-        with self._client.open_session(timeout=TIMEOUT_SECONDS) as channel:
+    def __call__(self, command, client=None):
+        """The output of a command that must succeed, run as root or by a client of `log_in`."""
+        with (client or self._client).open_session(timeout=TIMEOUT_SECONDS) as channel:
             channel.settimeout(TIMEOUT_SECONDS)
             channel.exec_command(command)
             output, errors = channel.makefile().read(), channel.makefile_stderr().read()
