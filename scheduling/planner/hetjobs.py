@@ -8,18 +8,18 @@ a job that was admitted does start on an idle cluster.
 Admission has made sure that the components all run in the same advance reservation, or in none.
 """
 
-from bisect import bisect_right
-from collections import defaultdict
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from operator import add, sub
+from functools import cache
+from operator import add, itemgetter, sub
 from typing import NamedTuple
 
 from scheduling.core.limit_types import NO_USAGE, LimitUsage
 from scheduling.planner.backlog import JobClass
 from scheduling.planner.bounds import smallest_size
-from scheduling.planner.cluster import UNLIMITED, Cluster, Scope, Vector
+from scheduling.planner.cluster import CPU_DIM, UNLIMITED, Cluster, Scope, Vector
 from scheduling.planner.matching import CandidateQueue
 from scheduling.planner.placement import (
     NodeAssignment,
@@ -33,7 +33,8 @@ from scheduling.planner.search import Search, Snapshot, Start, fits_in_pool
 from scheduling.planner.timeline import gap_needed
 
 MAX_ORDERS = 6  # Of the components, that one placement tries.
-MAX_EXACT_TIMES = 8  # After so many failed placements, more and more start times are skipped.
+MAX_PLACED_IN_SWEEP = 32  # At each start time but the last, so many components get fewer orders.
+MAX_EXACT_TIMES = 4  # After so many failed placements, more and more start times are skipped.
 
 
 class Component(NamedTuple):
@@ -67,7 +68,9 @@ def whole_class(components: Sequence[JobClass]) -> JobClass:
 # Placing
 
 
-def _place_together(components: Sequence[Component], nodes: _Nodes) -> list[_Place] | None:
+def _place_together(
+    components: Sequence[Component], nodes: _Nodes, max_orders: int = MAX_ORDERS
+) -> list[_Place] | None:
     """Return a place for each component, in their order."""
 
     def flexibility(component: Component) -> tuple[int, bool, int]:
@@ -79,7 +82,7 @@ def _place_together(components: Sequence[Component], nodes: _Nodes) -> list[_Pla
 
     order = sorted(components, key=flexibility)
     tried: list[list[int]] = []
-    while len(tried) < MAX_ORDERS and (jobs := [each.job for each in order]) not in tried:
+    while len(tried) < max_orders and (jobs := [each.job for each in order]) not in tried:
         tried.append(jobs)
         places: dict[int, _Place] = {}
         taken: dict[int, Vector] = {}
@@ -102,8 +105,10 @@ def _place_one(component: Component, nodes: _Nodes, taken: dict[int, Vector]) ->
         return node._replace(free=tuple(map(sub, node.free, amounts))) if amounts else node
 
     job_class = component.job_class
+    least_cores = job_class.resolved.min_on_node[CPU_DIM]
     for candidate in component.candidates:
-        left = map(remainder, nodes(job_class, candidate))
+        remainders = map(remainder, nodes(job_class, candidate))
+        left = (node for node in remainders if node.free[CPU_DIM] >= least_cores)
         if assignments := place(job_class.resolved, candidate.rule, left):
             if not candidate.is_allowed_size or candidate.is_allowed_size(size_of(assignments)):
                 return _Place(candidate, assignments)
@@ -261,41 +266,31 @@ def _are_allowed(search: Search, starts: list[Start]) -> bool:
 def fit_earliest(
     search: Search, components: Sequence[Component], not_after: int = UNLIMITED
 ) -> list[Start]:
-    """Find the first time after now at which all the components fit, and return their starts."""
+    """Find the first time after now at which all the components fit, and return their starts.
+
+    Like `Search.fit_earliest`, this sweeps over the times at which any node changes, and tries a
+    placement only where the usable cores add up to enough.
+    """
+    sweep = _Sweep(search, components)
     at = search.now + 1
-    changes: list[int] = []  # The times at which any of the job's nodes changes.
-    failures = 0
-    while True:
-        for job, job_class, candidates in {each.job_class: each for each in components}.values():
-            alone = [search.fit_earliest(job, job_class, c, at, not_after) for c in candidates]
-            if not any(alone):
-                return []
-            at = min(start.at for start in alone if start)
-        if starts := _fit_at(search, components, at):
-            return starts
-        changes = changes or _times_of_changes(search, components)
-        position = bisect_right(changes, at)
-        if position == len(changes):
-            return []
-        failures += 1
-        skipped = 2 ** max(failures - MAX_EXACT_TIMES, 0) - 1
-        at = changes[min(position + skipped, len(changes) - 1)]
-
-
-def _fit_at(search: Search, components: Sequence[Component], at: int) -> list[Start]:
-    places = _place_together(components, partial(_nodes_at, search, at))
-    if not places:
-        return []
-    starts = [
-        Start(job, job_class, *found, at, _seconds(job_class))
-        for (job, job_class, _), found in zip(components, places, strict=True)
-    ]
-    for start in starts:
-        end = at + _length(start.job_class, start.seconds)
-        pool = search.pool_during(start.job_class.resolved, at, end)
-        if pool and not _fit_in_pool(places, pool):
-            return []
-    return starts
+    orders = min(-(-MAX_PLACED_IN_SWEEP // len(components)), MAX_ORDERS)
+    failures = to_skip = 0
+    for time, source, host, cores in sweep.changes():
+        if time > at:
+            is_last = time == UNLIMITED or time > not_after
+            if sweep.has_enough_cores(at):
+                if to_skip and not is_last:
+                    to_skip -= 1
+                elif starts := sweep.fit(at, MAX_ORDERS if is_last else orders):
+                    return starts
+                else:
+                    failures += 1
+                    to_skip = 2 ** max(failures - MAX_EXACT_TIMES, 0) - 1
+            if is_last:
+                break
+            at = time
+        sweep.apply(source, host, cores)
+    return []
 
 
 def _seconds(job_class: JobClass) -> int:
@@ -303,19 +298,91 @@ def _seconds(job_class: JobClass) -> int:
     return min(job_class.seconds, reservation.longest_seconds if reservation else UNLIMITED)
 
 
-def _nodes_at(
-    search: Search, at: int, job_class: JobClass, candidate: CandidateQueue
-) -> Iterator[NodeAvailability]:
-    timelines = search.resource_map.timelines[job_class.resolved.request.reservation]
-    end = at + _length(job_class, _seconds(job_class))
-    for host in candidate.each_host():
-        search.cluster.effort.nodes += 1
-        timeline = timelines[host.id]
-        yield NodeAvailability(host, timeline.size, timeline.free_during(at, end))
+class _Source(NamedTuple):
+    """One class of component in one of its queues."""
+
+    job_class: JobClass
+    candidate: CandidateQueue
 
 
-def _times_of_changes(search: Search, components: Sequence[Component]) -> list[int]:
-    timelines = search.resource_map.timelines[components[0].job_class.resolved.request.reservation]
-    hosts = {POOL}.union(*(c.ids for component in components for c in component.candidates))
-    times = {time for host in hosts & timelines.keys() for time in timelines[host].times}
-    return sorted(time for time in times if time < UNLIMITED)
+class _Sweep:
+    """The cores that each component could use on each node, at a time that moves forward."""
+
+    def __init__(self, search: Search, components: Sequence[Component]) -> None:
+        self._search = search
+        self._components = components
+        reservation = components[0].job_class.resolved.request.reservation
+        self._timelines = search.resource_map.timelines[reservation]
+        self._copies = Counter(each.job_class for each in components)
+        sources = (_Source(each.job_class, c) for each in components for c in each.candidates)
+        self._positions = {source: n for n, source in enumerate(dict.fromkeys(sources))}
+        self._classes = [source.job_class for source in self._positions]
+        self._usable: list[dict[int, int]] = [{} for _ in self._positions]  # By node.
+        self._totals = Counter[JobClass]()
+        self._wanted_on = Counter[int]()  # By node, what all the components could use of it.
+        self._given_on = Counter[int]()  # The part of that which the node has free.
+        self._given = 0
+        self._stale_hosts: set[int] = set()
+
+    def changes(self) -> Iterator[tuple[int, int, int, int]]:
+        """Yield each time, source, node and usable cores. Source -1 is any change of a node."""
+
+        def of_source(position: int, source: _Source) -> Iterator[tuple[int, int, int, int]]:
+            job_class, candidate = source
+            length = _length(job_class, _seconds(job_class))
+            steps = self._search.steps(job_class.resolved, candidate, length)
+            return ((time, position, host, cores) for time, host, cores in steps)
+
+        hosts = frozenset[int]().union(*(source.candidate.ids for source in self._positions))
+        of_nodes = sorted((t, -1, host, 0) for host in hosts for t in self._timelines[host].times)
+        of_sources = (of_source(position, source) for source, position in self._positions.items())
+        return heapq.merge(of_nodes, *of_sources, key=itemgetter(0))
+
+    def apply(self, source: int, host: int, cores: int) -> None:
+        if host == POOL:
+            return
+        if source >= 0:
+            job_class, usable = self._classes[source], self._usable[source]
+            change = cores - usable.pop(host, 0)
+            if cores:
+                usable[host] = cores
+            self._totals[job_class] += change
+            self._wanted_on[host] += change * self._copies[job_class]
+        if host in self._wanted_on:
+            self._stale_hosts.add(host)
+
+    def has_enough_cores(self, at: int) -> bool:
+        """Tell whether there are enough for each component, and for all of them together."""
+        if any(self._totals[each] < each.resolved.cpus for each in self._copies):
+            return False
+        for host in self._stale_hosts:
+            free = max(self._timelines[host].free_during(at, at + 1)[CPU_DIM], 0)
+            given = min(self._wanted_on[host], free)
+            self._given += given - self._given_on[host]
+            self._given_on[host] = given
+        self._stale_hosts.clear()
+        return self._given >= sum(each.job_class.resolved.cpus for each in self._components)
+
+    def fit(self, at: int, max_orders: int) -> list[Start]:
+        cluster = self._search.cluster
+        scarcity, positions = cluster.scarcity, cluster.index.positions
+
+        @cache
+        def nodes(job_class: JobClass, candidate: CandidateQueue) -> list[NodeAvailability]:
+            usable = self._usable[self._positions[_Source(job_class, candidate)]]
+            cluster.effort.nodes += len(usable)
+            hosts = sorted(usable, key=lambda host: (scarcity.get(host, 0), positions[host]))
+            end = at + _length(job_class, _seconds(job_class))
+            timelines = map(self._timelines.__getitem__, hosts)
+            return [NodeAvailability(t.host, t.size, t.free_during(at, end)) for t in timelines]
+
+        if not (places := _place_together(self._components, nodes, max_orders)):
+            return []
+        starts = []
+        for (job, job_class, _), found in zip(self._components, places, strict=True):
+            seconds = _seconds(job_class)
+            pool = self._search.pool_during(job_class.resolved, at, at + gap_needed(seconds))
+            if pool and not _fit_in_pool(places, pool):
+                return []
+            starts.append(Start(job, job_class, *found, at, seconds))
+        return starts

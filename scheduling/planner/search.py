@@ -383,7 +383,7 @@ class Search:
         at = max(self.now + 1, not_before)
         total = failures = 0
         wanted = resolved.cpus
-        for position, (time, host, cores) in enumerate(self._steps(resolved, candidate, length)):
+        for position, (time, host, cores) in enumerate(self.steps(resolved, candidate, length)):
             if time > at:
                 if at > not_after:
                     return None
@@ -418,7 +418,7 @@ class Search:
             if count % NODES_PER_STEP == 0:
                 yield
 
-    def _steps(
+    def steps(
         self, resolved: ResolvedRequest, candidate: CandidateQueue, length: int
     ) -> list[Step]:
         """Merge the steps of the candidate's nodes. A last one stands for the end of time."""

@@ -139,7 +139,8 @@ def delete_limit(world):
 
 
 def disable_user(world):
-    apply(world, users=[{"name": world.random.choice(USERS), "active": False}])
+    if not world.is_repeating_call:  # A disabled user's repeat would never learn the job's id.
+        apply(world, users=[{"name": world.random.choice(USERS), "active": False}])
 
 
 def enable_users(world):

@@ -62,7 +62,9 @@ def remedy_stuck_tasks(world):
     for state, command in REMEDIES.items():
         if jobs := _jobs_with(world, live_tasks.filter(state=state)):
             for job in jobs:
-                job.held.clear()
+                for component in job.components:
+                    component.held.clear()
+                    component.commands_begun += 1  # A hold that is under way promises nothing.
             world.command(ADMIN, f"{command} {' '.join(str(job.id) for job in jobs)}")
     # As in Slurm, a job whose dependency can never be met waits until it is cancelled.
     for task in live_tasks.filter(state="blocked", cause="dependency").order_by("id"):

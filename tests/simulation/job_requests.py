@@ -1,7 +1,8 @@
 """The jobs that users ask for, and how each dialect spells them."""
 
+import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class JobRequest:
     not_before: float = 0
     dependency: Dependency | None = None
     reservation_id: int = 0
+    later_components: tuple = ()  # Of a heterogeneous job, as requests.
 
     @property
     def indices(self):
@@ -71,6 +73,9 @@ class JobRequest:
         """The job script, with the whole request in its directives."""
         prefix, options = _DIALECTS[self.dialect]
         directives = "".join(f"{prefix} {option}\n" for option in options(self) if option)
+        for component in self.later_components:
+            directives += f"{prefix} hetjob\n"
+            directives += "".join(f"{prefix} {option}\n" for option in options(component) if option)
         data = " " * MAX_SMALL_BYTES if self.script.is_large else ""
         return f"#!/bin/sh\n{directives}./work{data}\n"
 
@@ -186,4 +191,25 @@ def random_request(world, owner, variety):
         fields["dependency"] = Dependency(random.choice(DEPENDENCY_KINDS[dialect]), target_ids)
     project = random.choice(world.projects_of(owner))
     queue = random.choice(_OTHER_QUEUES) if sometimes("other queue", 0.4) else "batch"
-    return JobRequest(owner, dialect, project, queue, script, **fields)
+    request = JobRequest(owner, dialect, project, queue, script, **fields)
+    if dialect == "slurm" and not request.tasks and sometimes("heterogeneous", 0.4):
+        later = (_random_component(world, request) for _ in range(random.choice((1, 1, 2))))
+        return replace(request, later_components=tuple(later))
+    return request
+
+
+def _random_component(world, leader):
+    """A later component has a size of its own, and at times another queue or project."""
+    random = world.random
+    return replace(
+        leader,
+        script=Script(seconds=math.inf, ignores_stop=leader.script.ignores_stop),
+        queue=random.choice((leader.queue, leader.queue, "batch", *_OTHER_QUEUES)),
+        project=random.choice(world.projects_of(leader.owner)),
+        cores=random.choice((1, 1, 4, 16, NODE_CORES)),
+        nodes=random.choice((1, 1, 1, 2)),
+        gpus=random.choice((0, 0, 0, 2)),
+        gpu_type="",
+        licences=random.choice((0, 0, 0, 1)),
+        dependency=None,
+    )

@@ -28,6 +28,7 @@ class AcceptedJob:
     # What has been promised. A command withdraws a promise as soon as it may undo it.
     dependency: tuple | None
     not_before: float
+    components: list = field(default_factory=list, repr=False)  # Of a plain job, just itself.
     cancelled: set = field(default_factory=set)
     held: set = field(default_factory=set)
     # What has been asked for, whether or not the command succeeded.
@@ -40,6 +41,7 @@ class AcceptedJob:
     # What the nodes have done with its script.
     started: set = field(default_factory=set)
     running: dict = field(default_factory=dict)  # The runs, by index.
+    last_runs: list = field(default_factory=list, repr=False)  # Those of its latest attempt.
     # What the checks have seen in the database, and found to agree with the above.
     last_attempts: dict = field(default_factory=dict)  # By index.
     finished: dict = field(default_factory=dict)  # By index, the state of each finished task.
@@ -63,11 +65,15 @@ class Records:
     # Users
 
     def accept(self, job_id, request):
-        if job_id in self.jobs:
-            raise Violation(f"two submissions were given the id {job_id}")
-        job = AcceptedJob(job_id, request, request.dependency, request.not_before)
-        job.held = set(request.indices if request.hold else ())
-        self.jobs[job_id] = job
+        components = []
+        for pk, each in enumerate((request, *request.later_components), job_id):
+            if pk in self.jobs:
+                raise Violation(f"two submissions were given the id {pk}")
+            job = self.jobs[pk] = AcceptedJob(
+                pk, each, each.dependency, each.not_before, components
+            )
+            job.held = set(each.indices if each.hold else ())
+            components.append(job)
 
     def job(self, job_id):
         if job_id not in self.jobs:
@@ -75,7 +81,7 @@ class Records:
         return self.jobs[job_id]
 
     def targets_of(self, job):
-        return [self.jobs[job_id] for job_id in job.dependency.target_ids]
+        return [self.jobs[job_id].components[0] for job_id in job.dependency.target_ids]
 
     # Nodes
 
@@ -85,6 +91,9 @@ class Records:
             raise Violation(f"attempt {run.attempt_id} was launched twice on node {run.node.id}")
         self.launches[launch] = run
         self.unchecked_launches.append(run)
+        if all(each.attempt_id <= run.attempt_id for each in run.job.last_runs):
+            same = [each for each in run.job.last_runs if each.attempt_id == run.attempt_id]
+            run.job.last_runs = [*same, run]
         self._runs_by_token[run.request["stop_token"]].append(run)
         runs = run.node.runs.values()
         cores = sum(each.request["ncpus"] for each in runs if not each.lends_cores)
@@ -109,10 +118,19 @@ class Records:
             for target in self.targets_of(job):
                 if target.running and not target.may_be_requeued and run.index not in job.started:
                     raise Violation(f"{task} has started while job {target.id} still runs")
+        if job.components[1:] and not self._is_launched_whole(job):
+            raise Violation(f"{task} has started before all of its components were ready")
         job.started.add(run.index)
         job.running[run.index] = run
         if job.script.generations:
             self.parents.append(run)
+
+    def _is_launched_whole(self, job):
+        """Whether the latest attempt of each component is ready wherever it was launched."""
+        return all(
+            each.last_runs and all(run.is_ready for run in each.last_runs)
+            for each in job.components
+        )
 
     def on_ended(self, run):
         if run.job.running.get(run.index) is run:

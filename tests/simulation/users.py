@@ -106,7 +106,8 @@ def submit_burst(world):
 def _weight(request):
     """Return how many plain jobs take as long to get through the site as this one."""
     is_serial = request.licences or request.gpus or request.name == SINGLETON_NAME
-    return request.cores * request.nodes * len(request.indices) * (20 if is_serial else 1)
+    own = request.cores * request.nodes * len(request.indices) * (20 if is_serial else 1)
+    return own + sum(map(_weight, request.later_components))
 
 
 def _submit_together(owner_name, requests, key):
@@ -134,10 +135,10 @@ class Selection:
     def __init__(self, world, jobs, may_name_tasks=True):
         random = world.random
         self.world = world
-        self.jobs = jobs
+        self.jobs = list(dict.fromkeys(each for job in jobs for each in job.components))
         self.owner = jobs[0].request.owner
         self.user = ADMIN if random.random() < 0.25 else self.owner
-        self.tasks = {job: set(job.request.indices) for job in jobs}
+        self.tasks = {job: set(job.request.indices) for job in self.jobs}
         self.text = " ".join(str(job.id) for job in jobs)
         if may_name_tasks and len(jobs) == 1 and jobs[0].request.tasks and random.random() < 0.5:
             indices = jobs[0].request.indices
@@ -228,7 +229,7 @@ def alter(selection):
 
 
 def alter_dependency(selection):
-    world, job = selection.world, selection.jobs[0]
+    world, job = selection.world, selection.jobs[0]  # It is a first component, if it is any.
     dependency = Dependency(
         world.random.choice(("afterok", "afterany")), random_targets(world) or (job.id,)
     )

@@ -3,13 +3,14 @@
 snapshot   Reads what is live or has changed in the database.
 jobs       No job is lost, and each task's state is one that the records explain.
 starts     Each new attempt was allowed to start, and fits its nodes, limits and budgets.
+components The components of a heterogeneous job start together, and none runs or waits alone.
 ledger     The charges match the attempts, and the attempts match what the nodes ran.
 history    A finished job shows the runs that ended its tasks, as they were asked for.
 idle       When the loop has nothing to do, no work has been left behind.
 memory     The loop's memory agrees with the database.
 """
 
-from tests.simulation.checks import memory
+from tests.simulation.checks import components, memory
 from tests.simulation.checks.history import HistoryChecks
 from tests.simulation.checks.jobs import JobChecks
 from tests.simulation.checks.ledger import LedgerChecks
@@ -52,6 +53,7 @@ class Checks:
         self.jobs.check(snapshot)
         self._ledger.check(snapshot)
         self._starts.check(snapshot)
+        components.check_starts(self.world.records, snapshot)
         self._history.check(snapshot)
 
     def audit_history(self):

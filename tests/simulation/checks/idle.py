@@ -2,6 +2,7 @@
 
 import time
 
+from tests.simulation.checks import components
 from tests.simulation.checks.snapshot import indices_of, parts_of, query
 from tests.simulation.job_requests import SINGLETON_NAME
 from tests.simulation.records import Violation
@@ -16,6 +17,7 @@ def check(world):
         is_disabled = snapshot.jobs[job.id].owner_id in disabled
         if problem := _overdue_change(world, job, task, is_disabled):
             raise Violation(f"the loop is idle, though {problem}: {task}")
+    components.check_idle(world.records, snapshot)
     for connection in world.leader.links.open_connections:
         if not (connection.to_node or connection.to_leader):
             _check_node(connection.node, snapshot)
@@ -42,7 +44,8 @@ def _is_dependency_decided(world, job):
         return False
     live_jobs = world.checks.snapshot.jobs
     if job.dependency.kind != "singleton":
-        return live_jobs.keys().isdisjoint(job.dependency.target_ids)
+        targets = (each for target in world.records.targets_of(job) for each in target.components)
+        return live_jobs.keys().isdisjoint(each.id for each in targets)
     earlier = (world.records.jobs[pk].request for pk in live_jobs if pk < job.id)
     return (job.request.owner, SINGLETON_NAME) not in ((each.owner, each.name) for each in earlier)
 

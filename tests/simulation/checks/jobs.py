@@ -17,6 +17,7 @@ class JobChecks:
         self._records = world.records
         self._seen_jobs = 0
         self._last_job_id = 0
+        self._attempts = {}  # Those of heterogeneous jobs, by id.
         self._dispatched_at = {}  # By open attempt, in monotonic time.
 
     def check(self, snapshot):
@@ -28,7 +29,11 @@ class JobChecks:
             raise Violation(f"{len(jobs)} jobs were accepted, and {self._seen_jobs} are stored")
         tasks = {task.id: task for job in rows for task in snapshot.all_tasks[job.id]}
         for attempt in snapshot.changed_attempts:
-            self._check_attempt(jobs[attempt.job_id], tasks[attempt.task_id], attempt)
+            _record_attempt(jobs[attempt.job_id], tasks[attempt.task_id], attempt)
+            if jobs[attempt.job_id].components[1:]:
+                self._attempts[attempt.id] = attempt
+        for attempt in snapshot.changed_attempts:
+            self._check_attempt(jobs[attempt.job_id], attempt)
         open_attempts = Counter(attempt.task_id for attempt in snapshot.attempts.values())
         for job, row in rows.items():
             _check_rows_agree(job, row, snapshot.all_tasks[job.id], open_attempts)
@@ -60,11 +65,7 @@ class JobChecks:
 
     # Attempts
 
-    def _check_attempt(self, job, task, attempt):
-        [index] = indices_of(task.indices)
-        last = job.last_attempts.get(index)
-        if not last or attempt.id >= last.id:
-            job.last_attempts[index] = attempt
+    def _check_attempt(self, job, attempt):
         dispatched_at = self._dispatched_at.setdefault(attempt.id, time.monotonic())
         if not attempt.is_live:
             del self._dispatched_at[attempt.id]
@@ -77,6 +78,9 @@ class JobChecks:
         results = [(run and run.result) or {} for run in runs]
         if not attempt.unconfirmed and any(run and not run.result for run in runs):
             return False  # Its resources have been freed while a node still runs it.
+        if job.components[1:] and attempt.cause == attempt.stop_cause:
+            if self._is_stop_passed_on(job, attempt):
+                return True
         match attempt.cause:
             case "exit":
                 return attempt.exit_code == results[0].get("exit_code")
@@ -92,6 +96,15 @@ class JobChecks:
                 )
         return any(result.get("cause") == attempt.cause for result in results)
 
+    def _is_stop_passed_on(self, job, attempt):
+        """Whether another component has ended or been stopped in a way that calls for this stop."""
+        first = attempt.id - job.components.index(job)  # They were stored together, in order.
+        together = [self._attempts[first + offset] for offset in range(len(job.components))]
+        if attempt.cause == "done":
+            return together[0].exit_code == 0
+        others = (each for each in together if each.id != attempt.id)
+        return any(not each.is_live or each.stop_cause == attempt.cause for each in others)
+
     # Tasks
 
     def _may_be_cancelled(self, job):
@@ -102,7 +115,7 @@ class JobChecks:
 
     def _check_end_of_task(self, job, task):
         attempt = job.last_attempts.get(indices_of(task.indices)[0])
-        has_succeeded = attempt and attempt.cause == "exit" and attempt.exit_code == 0
+        has_succeeded = attempt and attempt.cause in ("exit", "done") and attempt.exit_code == 0
         if task.state == "completed":
             is_explained = has_succeeded
         elif task.state == "failed":
@@ -111,7 +124,8 @@ class JobChecks:
             return self.check_dependency_has_failed(job)
         else:
             is_preempted = attempt and attempt.stop_cause == "cancelled"
-            is_explained = self._may_be_cancelled(job) or is_preempted
+            follows = any(each.finished for each in job.components if each is not job)
+            is_explained = self._may_be_cancelled(job) or is_preempted or follows
         if not is_explained:
             raise Violation(f"nothing explains the end of {task}, whose last attempt is {attempt}")
 
@@ -123,6 +137,13 @@ class JobChecks:
         is_afternotok = job.dependency.kind == "afternotok"
         if not (states - {"completed"} or (is_afternotok and states)):
             raise Violation(f"the dependency of job {job.id} has not failed: {job.dependency}")
+
+
+def _record_attempt(job, task, attempt):
+    [index] = indices_of(task.indices)
+    last = job.last_attempts.get(index)
+    if not last or attempt.id >= last.id:
+        job.last_attempts[index] = attempt
 
 
 def _record_outcome(job, task):

@@ -77,7 +77,15 @@ def _check_backlog(backlog, snapshot):
         job = snapshot.jobs[job_id]
         if min(count, (job.array_limit or math.inf) - running[job_id]) > 0:
             startable[job_id] = job.walltime_seconds or INFINITE_SECONDS
-    in_memory = {pk: queue.job_class.seconds for pk, (queue, _) in backlog.by_job.items()}
+    for pk, job in snapshot.jobs.items():  # A heterogeneous job may start only whole.
+        ids = range(pk - job.het_offset, pk - job.het_offset + job.het_size)
+        if not all(queued[each] for each in ids):
+            startable.pop(pk, None)
+    in_memory = {
+        pk: job_class.seconds
+        for leader, (queue, _) in backlog.by_job.items()
+        for pk, job_class in enumerate(queue.job_class.components or [queue.job_class], leader)
+    }
     _compare("the walltimes of the jobs that may start", in_memory, startable)
 
 

@@ -11,7 +11,7 @@ from scheduling.indices import IndexSet
 JobRow = namedtuple(
     "JobRow",
     "is_live id owner_id project_id state task_count completed_count failed_count cancelled_count"
-    " core_seconds exit_status array_limit walltime_seconds ncpus",
+    " core_seconds exit_status array_limit walltime_seconds ncpus het_size het_offset",
 )
 TaskRow = namedtuple("TaskRow", "is_live id job_id indices state holds blocked cause")
 AttemptRow = namedtuple(
