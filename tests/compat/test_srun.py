@@ -1,5 +1,7 @@
 """srun on one node: its variables, statuses, programs, scripts and limits, as srun(1) has them."""
 
+import re
+
 import pytest
 
 from tests.support.terminal import Terminal
@@ -141,3 +143,13 @@ def test_a_terminal_is_a_step_that_can_run_others(sh):
     terminal.type("until [ $(tput cols) = 100 ]; do sleep .1; done; exit 4\n")
     assert (terminal.process.wait(60), terminal.close()) == (4, 4)
     assert sh("sacct -nP -o JobName").splitlines()[-3:] == ["bash", "bash", "printenv"]
+
+
+def test_options_that_only_answer_run_nothing(sh):
+    assert sh("srun --mpi=list").split()[-3:] == ["none", "pmi2", "pmix"]
+    for line in ("-n 2", "-n 2 touch ran"):
+        done = sh.run(f"srun --test-only {line}")
+        assert (done.returncode, done.stdout) == (0, ""), done.stderr
+        assert re.match(r"srun: Job \d+ to start at \S+ using 2 processors on nodes", done.stderr)
+    assert sh.run("srun --test-only -n 9999 true").returncode == 1
+    assert sh("squeue -h; ls") == ""

@@ -25,7 +25,7 @@ def run(call: Call) -> int:
     if submission.spec.interactive:
         raise RequestError(ErrorCode.UNSUPPORTED, "the script has #PBS -I; use qsub, or srun --pty")
     if submission.test_only:
-        _print_dry_run(call, submission)
+        print_dry_run(call, submission)
         return 0
     job = job_submission.submit_job(call, submission)
     if submission.terse:
@@ -45,16 +45,16 @@ def _wait_for_exit_status(call: Call) -> int:
     return 0 if job.state == "completed" else 1
 
 
-def _print_dry_run(call: Call, submission: Submission) -> None:
+def print_dry_run(call: Call, submission: Submission) -> None:
     admitted, (reason, estimate) = job_submission.predict_start(call, submission)
     number = SchedulerState.objects.get().next_number
     start = timestamp(call, estimate.start, "an unknown time")
     for offset, each in enumerate(admitted.components):
         call.print_error(
-            f"sbatch: Job {number + offset} to start at {start} using {each.spec.total_cpus} "
+            f"{call.name}: Job {number + offset} to start at {start} using {each.spec.total_cpus} "
             f"processors on nodes {each.nodes} in partition {each.queue}"
         )
-    call.print_error(*(f"sbatch: {text}" for text in (reason, estimate.advice) if text))
+    call.print_error(*(f"{call.name}: {text}" for text in (reason, estimate.advice) if text))
 
 
 def _read_submission(call: Call) -> Submission:

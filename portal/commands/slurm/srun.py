@@ -9,6 +9,7 @@ from portal.commands.common import in_job, inherited_limits, interactive
 from portal.commands.common.call import Call
 from portal.commands.slurm import het_steps, multi_prog, srun_options, step_request
 from portal.commands.slurm.salloc import report_if_busy
+from portal.commands.slurm.sbatch import print_dry_run
 from portal.commands.slurm.srun_options import OPTIONS
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SLURM, paths, script
@@ -31,6 +32,10 @@ def run(call: Call) -> int:
     if first.get("mpi") == "list":
         call.print("MPI plugin types are...", *(f"\t{name}" for name in srun_options.MPI_TYPES))
         return 0
+    if "test-only" in first:
+        for program in programs:
+            program.operands = program.operands or ["true"]
+        return _submit_new_job(call, programs)
     if not first.operands:
         raise RequestError(ErrorCode.SCRIPT, "No command given to execute.")
     call.require_cluster_host()
@@ -94,6 +99,10 @@ def _submit_new_job(call: Call, programs: list[ParsedOptions]) -> int:
     is_one_task = submission.spec.chunk_count == 1 and not (for_later or _counts_of_step(first))
     if call.at_terminal and is_one_task:
         words.insert(0, "--unbuffered")  # The srun in the job cannot see the terminal.
+    if "test-only" in first:
+        interactive.prepare(submission, "pipes", ["srun"], words)
+        print_dry_run(call, submission)
+        return 0
     job = interactive.submit(call, submission, ["srun"], words, terminal="pty" in first)
     return interactive.start_waiting(call, job)
 

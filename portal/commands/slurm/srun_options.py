@@ -101,7 +101,7 @@ OPTIONS = OptionTable(
         for names in ("-T --threads", "--slurmd-debug", "--msg-timeout")
     ),
     Option("--resv-ports", "[N]", ignored="srun has no daemons or ports of Slurm's"),
-    Option("--test-only", refused="use sbatch --test-only"),
+    Option("--test-only", help="Only say when a new job of this size would start."),
 )
 
 # The variables that stand for options, weakest first. The command line overrides them all.
