@@ -43,7 +43,7 @@ class NodeGpus:
     ) -> list[int]:
         """Choose among the free numbers, given each NUMA node's free CPUs and its socket."""
         request = self._request
-        types = request.get("node_gpu_types", [])
+        types = request.get("node_gpu_types") or []
         wanted = Counter(request.get("gpu_types") or [""] * request["ngpus"])
         chosen: list[int] = []
         for name, count in wanted.items():
@@ -57,7 +57,7 @@ class NodeGpus:
             }
             order = [n for node in sorted(by_node, key=ranks.__getitem__) for n in by_node[node]]
             within, beyond = within_limit_first(
-                order, lambda n: sockets.get(self.numa_node(n)), request.get("gpus_per_socket", 0)
+                order, lambda n: sockets.get(self.numa_node(n)), request.get("gpus_per_socket") or 0
             )
             chosen += sorted([*within, *beyond][:count])
         return chosen

@@ -28,13 +28,13 @@ class CpuGpuAllocator:
 
     def choose(self, request: LaunchRequest) -> Message:
         """Choose free GPUs, and the least used CPUs near them. Returns entries for the claim."""
-        node_cpus = request.get("node_cpus", len(self._attempts_per_cpu))
+        node_cpus = request.get("node_cpus") or len(self._attempts_per_cpu)
         wanted = core_selection.Wanted(
             request["ncpus"],
             counts_threads=max(node_cpus, request["ncpus"]) > len(self._cores),
             one_thread=request.get("one_thread", False),
             spreads=request.get("spreads_cpus", False),
-            per_socket=request.get("cpus_per_socket", 0),
+            per_socket=request.get("cpus_per_socket") or 0,
         )
         claim: Message = {"gpu_numbers": [], "gpus": "", "cuda_devices": "", "denied": []}
         if request["node_gpus"]:
@@ -51,7 +51,7 @@ class CpuGpuAllocator:
         lent = {cpu for attempt in self._lent for cpu in self._cpus[attempt]}
         units = core_selection.choose(self._cores, self._attempts_per_cpu, lent, wanted)
         # A slot is the threads of one of the job's CPUs, which is what a step asks for.
-        parts = request.get("cpus_per_core", 1)
+        parts = request.get("cpus_per_core") or 1
         slots = [list(u.cpus[n::parts] or u.cpus) for u in units for n in range(parts)]
         return {**claim, "cpus": sorted(cpu for unit in units for cpu in unit.cpus), "slots": slots}
 
