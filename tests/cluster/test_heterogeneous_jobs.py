@@ -23,7 +23,7 @@ def test_the_script_runs_once_and_starts_steps_in_any_component(cluster, user):
     script = f"""#!/bin/sh
 #SBATCH -w n1 -c 2 -o out
 #SBATCH hetjob
-#SBATCH -w n2,n3 -n 3
+#SBATCH -w n2,n3 -n 3 -m cyclic
 echo $SLURM_HET_SIZE $SLURM_JOB_NODELIST_HET_GROUP_1
 srun {WHO}
 srun --het-group=1 {WHO} | sort
@@ -38,8 +38,8 @@ sbcast $0 $TMPDIR/copy && srun --het-group=1 sh -c 'test -f $TMPDIR/copy' && ech
     assert lines == [
         "2 n[2-3]",
         f"0/1 n1 {job} 2",
-        *(f"0/3 n2 {job + 1} -", f"1/3 n2 {job + 1} -", f"2/3 n3 {job + 1} -"),
-        *(f"0/4 n1 {job} 2", f"1/4 n2 {job} -", f"2/4 n2 {job} -", f"3/4 n3 {job} -"),
+        *(f"0/3 n2 {job + 1} -", f"1/3 n3 {job + 1} -", f"2/3 n2 {job + 1} -"),
+        *(f"0/4 n1 {job} 2", f"1/4 n2 {job} -", f"2/4 n3 {job} -", f"3/4 n2 {job} -"),
         *("ax", "bx"),
     ]
     assert ("maximum value of 1" in refusal, copied) == (True, "copied")

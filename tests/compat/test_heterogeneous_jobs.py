@@ -108,7 +108,7 @@ def test_what_could_never_run_is_refused_whole(cli, line, problem):
 
 
 def test_only_the_first_component_gets_the_script_and_all_get_the_variables(cli, loop):
-    cli("sbatch --mail-type=END -o out", TWO, SLURM_NTASKS_HET_GROUP_2="9")
+    cli("sbatch --mail-type=END -o out", TWO, SLURM_DISTRIBUTION_HET_GROUP_2="block")
     [first], [second] = loop.runs(1), loop.runs(2)
     assert ("srun a" in first.request["script"], "srun" in second.request["script"]) == (1, 0)
     assert second.request["stdout"]["path"] == "/dev/null"
@@ -123,7 +123,7 @@ def test_only_the_first_component_gets_the_script_and_all_get_the_variables(cli,
         "SLURM_CPUS_PER_TASK_HET_GROUP_0": "2",
         "SLURM_CPUS_PER_TASK_HET_GROUP_1": None,
         "SLURM_NTASKS_HET_GROUP_1": "3",
-        "SLURM_NTASKS_HET_GROUP_2": None,
+        "SLURM_DISTRIBUTION_HET_GROUP_2": None,
     }
     assert {name: first.request["environment"].get(name) for name in expected} == expected
 

@@ -4,11 +4,12 @@ from collections import defaultdict
 
 from portal.commands.common import in_job
 from portal.commands.common.call import Call
-from portal.commands.slurm import step_plan
+from portal.commands.slurm import srun_options, step_plan
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import hostlist
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.slurm import components
+from scheduling.dialects.slurm.options import STEP_DEFAULTS
 from scheduling.execution.launch_requests import component_variables
 from scheduling.models import Attempt
 
@@ -34,7 +35,11 @@ def plan(call: Call, attempt: Attempt, programs: list[ParsedOptions]) -> step_pl
     attempts = in_job.component_attempts(attempt)
     by_offset = _by_component(attempt, with_propagated(programs))
     # Every srun reserves in the same order, so no two can wait for each other.
-    used = [(attempts[offset], by_offset[offset]) for offset in sorted(by_offset)]
+    used = [
+        (each, [_with_step_defaults(call, attempt, each, own) for own in by_offset[offset]])
+        for offset, each in enumerate(attempts)
+        if offset in by_offset
+    ]
     built = step_plan.build(call, used)
     shared = component_variables(attempts, call.config.site)
     if len(used) > 1:  # To its tasks, such a step is in one job.
@@ -48,6 +53,21 @@ def plan(call: Call, attempt: Attempt, programs: list[ParsedOptions]) -> step_pl
         unset = dict.fromkeys(callers if each.pk != attempt.pk else ())
         entry["variables"] = unset | entry["variables"] | shared
     return built
+
+
+def _with_step_defaults(
+    call: Call, callers: Attempt, target: Attempt, options: ParsedOptions
+) -> ParsedOptions:
+    """Add what a component asked for its steps, since the caller has another's variables."""
+    inherited, wanted = callers.job.spec.step_defaults, target.job.spec.step_defaults
+    words = [
+        f"--{key}={wanted[name]}"
+        for key, name in STEP_DEFAULTS.items()
+        if name in wanted and call.environment.get(name) == inherited.get(name)
+    ]
+    return ParsedOptions(
+        [*srun_options.OPTIONS.scan(words).given, *options.given], options.operands
+    )
 
 
 def _by_component(

@@ -14,7 +14,6 @@ from portal.commands.slurm.srun_options import OPTIONS
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SLURM, paths, script
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm.options import STEP_DEFAULTS
 from scheduling.models import Attempt, Job
 
 __all__ = ["OPTIONS", "run"]
@@ -131,10 +130,8 @@ def _words_of_step(call: Call, options: ParsedOptions, *, is_first: bool) -> lis
     if step_request.is_arbitrary(options):
         for_step += options.occurrences("nodelist")
     words = [*map(_as_long_option, for_step)]
-    if not is_first:  # That srun has the directory and the variables of the first component.
-        words += map(_as_long_option, options.occurrences("container", *STEP_DEFAULTS))
-        if "chdir" in options:
-            words.append(f"--chdir={paths.join(call.origin.directory, options['chdir'])}")
+    if "chdir" in options and not is_first:  # That srun is in the first component's directory.
+        words.append(f"--chdir={paths.join(call.origin.directory, options['chdir'])}")
     return [*words, "--", *options.operands]
 
 
