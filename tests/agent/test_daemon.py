@@ -88,7 +88,8 @@ def test_a_job_inherits_the_same_from_a_reused_shepherd_as_from_a_new_one(agent)
     # grep shows its own status, since a shell blocks signals while it forks. Bash hands on the mask
     # that it was given, where dash clears it.
     show = """id; umask; pwd; nice; ls /proc/$$/fd; cat /proc/$$/limits
-        grep -E '^(Sig(Blk|Ign)|[UG]id|Groups|Cap)' /proc/self/status; env | grep -v ATTEMPT"""
+        grep -E '^(Sig(Blk|Ign)|[UG]id|Groups|Cap)' /proc/self/status
+        env | grep -vE 'ATTEMPT|JOB_SOCKET' """
     other = {"account": "daemon", "umask": 0o077, "harvested": True, "sandbox": True}
     other.update(environment={"SECRET": "1"}, rlimits={"NOFILE": (64, 64)})
     observer = {"account": "nobody", "interpreter": ["/bin/bash"]}

@@ -382,7 +382,7 @@ def _serve_each_alone(
     request: Note, applications: dict[int, int], directory: str, listener: socket.socket, host: int
 ) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while host not in select.select([listener, host], [], [])[0]:
+    while host not in select.select([listener.fileno(), host], [], [])[0]:
         with listener.accept()[0] as task:
             if os.fork() == 0:
                 try:
