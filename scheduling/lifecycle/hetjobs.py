@@ -10,6 +10,7 @@ states alone, so it may be repeated, and a new leader of the loop needs to remem
 
 from collections.abc import Sequence
 
+from scheduling import privacy
 from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import State
 from scheduling.core.wait_reasons import Reason, WaitReason
@@ -107,7 +108,8 @@ def _explain_waits(changes: JobChangeSet, tasks: Sequence[Task], everyone: list[
     if not obstacle.attempt:
         reason = task_reason(obstacle)
     code = reason.code if reason.code in set(WaitReason) else WaitReason.ADMIN_HOLD
-    text = f"Component {obstacle.job.het_offset}: {reason.text}"
+    # Every user sees a wait reason, so the details stay with the component that has them.
+    text = f"Component {obstacle.job.het_offset}: {privacy.public_text(reason.text)}"
     for job in (task.job for task in tasks if task.state == State.QUEUED):
         if (job.wait_code, job.wait_reason) != (code, text):
             job.wait_code, job.wait_reason = code, text

@@ -16,7 +16,7 @@ from scheduling.dialects.job_fields import JobFields
 from scheduling.dialects.slurm import parsers
 
 SUBMIT_HOST = "portal"  # Recorded as the submit host of such a job.
-_SIZE_FIELDS = ("tasks", "nodes", "cores", "gpus", "memory")
+_SIZE_FIELDS = ("tasks", "nodes", "cores", "gpus", "gpu_type", "memory")
 
 
 @dataclass

@@ -74,10 +74,14 @@ def test_one_mpi_world_spans_the_components(cluster, user, mpi, components, host
     assert (len(lines), user.read("err"), cluster.leftovers()) == (size, "", [])
 
 
-def test_a_cancel_leaves_nothing_in_any_component(cluster, user):
-    task = "sh -c 'touch at.$SLURM_PROCID; exec sleep 600'"
-    job = user.submit("sbatch -w n1 : -w n2", f"#!/bin/sh\nsrun --het-group=0,1 {task}\n")
+def test_a_cancel_of_a_step_or_of_the_job_reaches_every_component(cluster, user):
+    line = "srun --het-group=0,1 sh -c 'touch at.$SLURM_STEP_ID.$SLURM_PROCID; exec sleep 600'"
+    job = user.submit("sbatch -w n1 : -w n2", f"#!/bin/sh\n{line}\n{line}\n")
     for rank in range(2):
-        user.wait_for(f"at.{rank}")
+        user.wait_for(f"at.0.{rank}")
+    until(lambda: f"{job}+1.0" in user("squeue -s"))
+    user(f"scancel {job}+1.0")
+    for rank in range(2):
+        user.wait_for(f"at.1.{rank}")
     user(f"scancel {job}")
     assert (wait_for_all(cluster, job), cluster.leftovers()) == (["cancelled", "cancelled"], [])

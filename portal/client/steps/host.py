@@ -251,6 +251,7 @@ class StepHost:
         """Handle the news that this step is to be killed, or that the job is being signalled."""
         self._on_stopped(message["cause"])
         if "step" in message:
+            self._session.send_note(is_killed=True)
             self._kill()
         elif self._terminal:
             self._signal(signal.SIGHUP)

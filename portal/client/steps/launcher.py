@@ -272,6 +272,8 @@ class _Launcher(Relay):
             if note["stopped"] == "memory":  # Any other cause reaches every host by itself.
                 self._terminate(signal.SIGKILL, is_quiet=True)
             self._is_terminating = True
+        elif "is_killed" in note:  # In a heterogeneous job, only one component's hosts are told.
+            self._terminate(signal.SIGKILL)
         elif "problem" in note:
             self._outcome.on_problem(host.node, note["problem"], note["exit_code"])
             self._terminate(signal.SIGKILL)
