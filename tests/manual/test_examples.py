@@ -30,6 +30,7 @@ RUNS = {
     "grid-engine.md": ("user1", 501),
     "slurm.md": ("user1", 601),
     "parallel.md": ("user1", 701),
+    "srun.md": ("user1", 751),
     "api.md": ("user1", 801),
     "files.md": ("user1", 901),
     "scheduling.md": ("admin", 1001),
