@@ -138,12 +138,18 @@ def _find_runtime(callers: str, environment: dict[str, str]) -> str:
     _fail("--container needs Apptainer, and there is no `apptainer` on the job's PATH", environment)
 
 
-def _set_variables(environment: dict[str, str], callers: dict[str, str], runtime: str) -> None:
-    """Add the variables by which Apptainer is told what to set inside the container."""
-    programs = os.path.dirname(os.path.realpath(runtime))
+def prepare_mpi(environment: dict[str, str], runtime: str = "") -> None:
+    """Set what an MPI rank needs if it, or another rank of its step, is in a container."""
+    programs = os.path.dirname(os.path.realpath(runtime or _find_runtime("", environment)))
     if not os.path.exists(f"{programs}/../libexec/apptainer/bin/starter-suid"):
         for name, value in _FOR_SEPARATE_USER_NAMESPACES.items():
             environment.setdefault(name, value)
+
+
+def _set_variables(environment: dict[str, str], callers: dict[str, str], runtime: str) -> None:
+    """Add the variables by which Apptainer is told what to set inside the container."""
+    programs = os.path.dirname(os.path.realpath(runtime))
+    prepare_mpi(environment, runtime)
     inside = callers | {name: environment[name] for name in _OF_JOB if name in environment}
     for name, value in inside.items():
         if name.isidentifier() and not (name in ("HOME", "PWD") or name.startswith(_NOT_FORCED)):

@@ -10,6 +10,7 @@ import time
 
 from . import wire
 from .server_connection import (
+    OUTPUT_LOST,
     ServerSockets,
     command_name,
     fail,
@@ -22,6 +23,10 @@ from .server_connection import (
 
 def main(sockets: "tuple[str, str, str]") -> None:
     """Run this command against the server's Unix sockets, and exit with its status."""
+    while None in (sys.stdin, sys.stdout, sys.stderr):  # No socket may get a closed one's number.
+        if (descriptor := system.open("/dev/null", system.O_RDWR)) > 2:
+            system.close(descriptor)
+            break
     call = describe_call(original_environment(), _working_directory())
     system._exit(
         run(ServerSockets(*sockets), [*call, *_describe_process(), *_read_sge_request_files()])
@@ -48,7 +53,7 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
                 elif field == "need":
                     request += _read_script(value)
                 elif field == "need_file":
-                    request += _read_named_file(value)
+                    request += _read_named_file(value, dict(request).get("script", b""))
                 elif field == "resume":
                     resume = value
                 elif field == "progress":
@@ -63,7 +68,7 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
 
                     status = remote_commands.run(value, sockets, request)
                 elif field == "exit":
-                    return int(value or status)
+                    return 1 if status == OUTPUT_LOST else int(value or status)
     except (KeyboardInterrupt, BrokenPipeError) as error:  # As in `qstat | head`.
         if progress:
             print_error(progress.decode())
@@ -170,13 +175,16 @@ def _read_script(need: bytes) -> wire.Fields:
         return [("unreadable", str(error.strerror).encode())]
 
 
-def _read_named_file(need: bytes) -> wire.Fields:
+def _read_named_file(need: bytes, script: bytes) -> wire.Fields:
     """Return a file that the server has asked for as "FIELD SIZE_LIMIT PATH".
 
-    It is read only if an argument, or SLURM_HOSTFILE, names it.
+    It is read only if an argument, SLURM_HOSTFILE or a directive of the `script` names it.
     """
     field, limit, path = need.decode("utf-8", "surrogateescape").split(" ", 2)
-    names = (*sys.argv[1:], original_environment().get("SLURM_HOSTFILE", ""))
+    names = [*sys.argv[1:], original_environment().get("SLURM_HOSTFILE", "")]
+    for line in script.decode("utf-8", "surrogateescape").splitlines():
+        if line.lstrip().startswith("#SBATCH"):
+            names += (word.strip("\"'") for word in line.split())
     if not (path and any(name.endswith(path) for name in names)):
         fail("the server asked for a file that the command does not name")
     try:

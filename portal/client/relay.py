@@ -8,7 +8,7 @@ import os
 import select
 import signal
 
-from .server_connection import print_error
+from .server_connection import command_name, print_error
 from .session import Channel, LineBufferedChannel, poll_once
 
 TYPE_CHECKING = False
@@ -91,8 +91,10 @@ class Relay:
         """Handle the end of one command, whose output has all been written."""
 
     def on_signal(self, number: int) -> None:
-        # The session named "main" runs an interactive job's own command.
+        # The session named "main" runs an interactive job's own command. That of srun is another
+        # srun, which passes the signal on to tasks that may have work to save.
         ends_job = number == signal.SIGTERM and self.remotes[0].name == "main"
+        ends_job &= self.has_terminal or command_name() != "srun"
         is_connected = any(remote.session.is_established for remote in self.remotes)
         gives_up = number in (signal.SIGINT, signal.SIGTERM) and not is_connected
         if number == signal.SIGHUP or ends_job or gives_up:

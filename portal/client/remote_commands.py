@@ -7,7 +7,7 @@ import os
 import sys
 
 from . import wire
-from .server_connection import ServerSockets, fail, original_environment, print_error
+from .server_connection import OUTPUT_LOST, ServerSockets, fail, original_environment, print_error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -82,6 +82,10 @@ def _run_sessions(plan: dict[str, Any], server: Server) -> int:
                 f"Job allocation {plan['here_variables']['SLURM_JOB_ID']} has been revoked."
             )
         has_ended.wait()
+    for error in (remote.session.channels[n].write_error for remote in remotes for n in (1, 2)):
+        if error and not isinstance(error, BrokenPipeError):
+            print_error(f"error: cannot write the output: {error.strerror}")
+            return OUTPUT_LOST
     return status
 
 

@@ -24,6 +24,7 @@ __all__ = [
     "system",
     "write",
 ]
+OUTPUT_LOST = -1  # In place of a status, if what a remote command printed could not be written.
 RETRY_SECONDS = 20
 CUT_SHORT = "the answer was cut short"
 TYPE_CHECKING = False  # Importing `typing` would slow every command.

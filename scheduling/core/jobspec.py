@@ -16,6 +16,7 @@ passes through these files, under scheduling/ unless a path says otherwise:
 """
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -297,6 +298,7 @@ class Origin:
     umask: int = 0o022
     gid: int | None = None  # The caller's group, if that is not their primary one.
     limits: dict[str, int | None] = field(default_factory=dict)  # Soft; None is unlimited.
+    read_file: Callable[[str], str] | None = None  # Gets the text of one of the caller's files.
 
 
 @dataclass
@@ -310,6 +312,7 @@ class Submission:
     export_all: bool = False
     environment: dict[str, str] = field(default_factory=dict)  # Inherited from the submitter.
     variables: dict[str, str] = field(default_factory=dict)  # Passed by name.
+    node_of_task: list[str] = field(default_factory=list)  # Slurm's --nodelist, with its repeats.
     conditions: list[Condition] | None = None  # None keeps an existing job's dependencies.
     server: str = ""  # From PBS's `-q queue@server`.
     project_before_group: str | None = None  # The project to use if PBS's `group_list` names none.

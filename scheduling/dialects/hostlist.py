@@ -48,12 +48,17 @@ def parse(text: str) -> list[str]:
 def fold(hosts: Iterable[str]) -> str:
     """Return the host list for these names, or for the entries that `parse` returns.
 
-    Only names that are next to each other are merged.
+    It keeps their order, which is that of a job's ranks.
     """
     parts: list[str] = []
     for is_range, entries in groupby(hosts, lambda entry: "{" in entry):
         parts += (_fold_ranges if is_range else _fold_names)(entries)
     return ",".join(parts)
+
+
+def sort_key(name: str) -> list[str]:
+    """Order names as Slurm does, with n9 before n10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _fold_ranges(entries: Iterable[str]) -> list[str]:
@@ -76,8 +81,9 @@ def _fold_names(hosts: Iterable[str]) -> list[str]:
             parts += members
             continue
         runs = []
-        for run in IndexSet.of(*(int(host[len(stem) :]) for host in members)).ranges:
-            ends = (run.start, run[-1]) if len(run) > 1 else (run.start,)
-            runs.append("-".join(f"{number:0{width}}" for number in ends))
+        numbers = enumerate(host[len(stem) :] for host in members)
+        for _, run in groupby(numbers, lambda item: int(item[1]) - item[0]):
+            first, *others = (digits for _, digits in run)
+            runs.append("-".join([first, *others[-1:]]))
         parts.append(f"{stem}[{','.join(runs)}]")
     return parts

@@ -5,7 +5,7 @@ becomes of the task once its attempt has ended.
 """
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from nodes.agent.protocol import Message
@@ -58,7 +58,7 @@ def dispatch(
         # As in Slurm, each task has a job id of its own, and the last task has the array's.
         is_last = task.first_index == job.spec.indices.last
         task.number = job.id if is_last else changes.new_number()
-    assignments, together = start.assignments, job.spec.tasks_placed_together
+    assignments, together = _in_order_of_ranks(job, start), job.spec.tasks_placed_together
     placement = [
         {
             "node": assignment.host.id,
@@ -95,6 +95,14 @@ def dispatch(
     size = f"{units.format_count(attempt.ncpus, 'core')} and {units.format_size(attempt.mem_bytes)}"
     changes.add_event(task, "dispatched", f"Sent to {nodes}, with {size}")
     return attempt
+
+
+def _in_order_of_ranks(job: Job, start: Start) -> Sequence[NodeAssignment]:
+    """Sort a Slurm job's nodes, as its users expect, unless the first has a part of its own."""
+    request = start.job_class.resolved.request
+    if job.spec.dialect != "slurm" or request.first_node or len(request.chunks) > 1:
+        return start.assignments
+    return sorted(start.assignments, key=lambda each: hostlist.sort_key(each.host.name))
 
 
 def _amounts(assignment: NodeAssignment, cluster: Cluster) -> dict[str, int]:
@@ -237,7 +245,7 @@ def _cause_of_end(attempt: Attempt, ended_at: datetime, report: Message) -> str:
     The report's cause is empty if the script ended without the agent's doing.
     """
     reported: str = report["cause"] or ("signal" if attempt.signal else "exit")
-    if not attempt.stop_asked_at:
+    if not attempt.stop_asked_at or (reported, attempt.stop_cause) == ("memory", "done"):
         return reported
     if not report["cause"] and ended_at < attempt.stop_asked_at:
         return reported  # The script had ended by itself before the request was made.

@@ -43,7 +43,7 @@ sbcast $0 $TMPDIR/copy && srun --het-group=1 sh -c 'test -f $TMPDIR/copy' && ech
         *("ax", "bx"),
     ]
     assert ("maximum value of 1" in refusal, copied) == (True, "copied")
-    assert user(f"sacct -nP -j {job}+1.0 -o JobID,NTasks") == f"{job}+1.0|3\n"
+    assert user(f"sacct -nP -j {job}+1.1 -o JobID,NTasks") == f"{job}+1.1|3\n"
     assert not cluster.leftovers()
 
 
@@ -85,3 +85,20 @@ def test_a_cancel_of_a_step_or_of_the_job_reaches_every_component(cluster, user)
         user.wait_for(f"at.1.{rank}")
     user(f"scancel {job}")
     assert (wait_for_all(cluster, job), cluster.leftovers()) == (["cancelled", "cancelled"], [])
+
+
+def test_a_step_has_one_number_and_is_signalled_in_every_component(cluster, user):
+    user.write("work", "trap 'echo saved; exit 0' USR1; touch $SLURM_PROCID; sleep 99 & wait\n")
+    script = "#!/bin/sh\nsrun --het-group=1 true\nsrun -o a sh work : -o b.%j sh work\n"
+    job = user.submit("sbatch -w n1 : -w n2", script)
+    until(lambda: user("cat 0 1 && squeue -hs -o %i | grep -c '[.]1$'; :") == "2\n")
+    user(f"scancel -s USR1 {job}.1")
+    assert wait_for_all(cluster, job) == ["completed", "completed"]
+    assert [user.read(name) for name in ("a", f"b.{job + 1}")] == ["saved\n"] * 2
+
+
+def test_a_later_component_that_passed_its_memory_says_so(cluster, user):
+    hog = "srun --het-group=1 python3 -c 'held = b\"x\" * 400_000_000'"
+    job = user.submit("sbatch --mem=100M : -w n2", f"#!/bin/sh\n{hog}\nexit 0\n")
+    wait_for_all(cluster, job)
+    assert user(f"sacct -nPX -j {job} -o State").split() == ["COMPLETED", "OUT_OF_MEMORY"]

@@ -54,10 +54,11 @@ def test_several_programs_form_one_world_in_any_layout(user, any_mpi):
 
 @pytest.mark.parametrize(("how", "status"), [("abort", 7), ("crash", 5)])
 def test_a_rank_that_fails_ends_the_others(cluster, user, mpi, how, status):
+    segments = cluster.hosts["n1"].run("ls /dev/shm | grep vader").stdout
     job, printed = run(user, "-N 2 -n 3", f"srun {mpi}/sums {how}")
     assert (job["exit_status"], printed) == (status, []), user.read("err")
     assert not cluster.leftovers()
-    assert not cluster.hosts["n1"].run("ls /dev/shm | grep vader").stdout
+    assert cluster.hosts["n1"].run("ls /dev/shm | grep vader").stdout == segments
 
 
 def test_a_task_that_never_joins_does_not_leave_the_others_waiting(user, mpi):

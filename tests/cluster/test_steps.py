@@ -11,7 +11,8 @@ WHERE = "sh -c 'echo $SLURM_PROCID $SLURMD_NODENAME' | sort | cut -c4 | xargs | 
 
 def finish(user, options, lines):
     """Run a script that must succeed, and return the job's id and the lines of its output."""
-    job_id = user.finish(f"sbatch {options} -o out -e err", f"#!/bin/bash\n{lines}\n")
+    job_id = user.submit(f"sbatch {options} -o out -e err", f"#!/bin/bash\n{lines}\n")
+    assert user.site.wait(job_id)["state"] == "completed", user.read("err")
     return job_id, user.read("out").splitlines()
 
 
@@ -174,3 +175,27 @@ def test_an_allocation_without_a_shell_takes_steps_from_a_login_host(cluster, sh
     assert "Pending job allocation" in patient.stderr.readline()
     login(f"scancel {job_id}")
     assert patient.communicate(timeout=60)[0] == "granted\n"
+
+
+def test_the_list_of_nodes_is_in_the_order_of_the_ranks(user):
+    """The planner takes the emptiest nodes first, and so n1 last."""
+    busy = user.begin("sbatch -w n1", "#!/bin/sh\ntouch reached; sleep 99\n")
+    script = f"echo $SLURMD_NODENAME $SLURM_JOB_NODELIST $SLURM_TASKS_PER_NODE; srun {WHERE}"
+    assert finish(user, "-n 5", script)[1] == ["n1 n[1-3] 1,2(x2)", "12233"]
+    user(f"scancel {busy}")
+
+
+def test_files_name_the_nodes_of_jobs_and_steps(user):
+    user.write("hosts", "\ufeff# Ranks\r\nn3*2\r\n\r\nn1,\r\n")
+    listing = f"echo $SLURM_JOB_NODELIST; srun {WHERE}"
+    for options in ("-w ./hosts", "-F hosts", "--nodefile=hosts -N 2"):
+        assert finish(user, options, listing)[1] == ["n[1,3]", "13"]
+    assert finish(user, "", f"#SBATCH -x ./hosts\n{listing}")[1] == ["n2", "2"]
+    assert finish(user, "-N 3", f"srun -x ./hosts {WHERE}")[1] == ["2"]
+    for command in ("srun -m arbitrary -F hosts", "SLURM_HOSTFILE=hosts srun"):
+        assert user(f"{command} {WHERE}") == "331\n"
+    user.write("job", f"#!/bin/sh\n{listing}\n")
+    user("SLURM_HOSTFILE=hosts sbatch -W -n 3 -m arbitrary -o out job")
+    assert user.read("out").split() == ["n[1,3]", "331"]
+    user.write("hosts", "n1\nn2*x\n")
+    assert "hosts, line 2: " in user.run("sbatch -F hosts job").stderr

@@ -47,7 +47,7 @@ def test_a_session_reaches_only_the_callers_own_job_on_its_own_nodes(
         #!/usr/bin/python3
         import os, socket, sys
         os.chdir(sys.argv[1]); line = socket.socket(socket.AF_UNIX); line.connect("commands")
-        line.sendall(b"SESSION %s\\n" % sys.argv[2].encode()); print(bool(line.recv(1)))
+        line.sendall(b"SESSION %s\\n\\0" % sys.argv[2].encode()); print(bool(line.recv(1)))
         """,
     )
 

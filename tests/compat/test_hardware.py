@@ -111,6 +111,7 @@ def test_refusals_name_the_type(cli):
     assert "2 a100 GPUs on one node; the most in the queue q is 1 a100 GPU" in refusal(
         cli, "sbatch --gres=gpu:a100:2"
     )
+    assert "different types" in refusal(cli, "sbatch --gres=gpu:a100:1 --gpus=v100:1")
     assert "asks for none" in refusal(cli, "qsub -l gpu_type=a100")
     assert "needs --sockets-per-node" in refusal(cli, "sbatch --gpus-per-socket=1")
 

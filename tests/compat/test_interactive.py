@@ -150,11 +150,22 @@ def test_an_x_client_reaches_the_users_screen(sh, screen):
 
 def test_srun_heeds_its_options_inside_and_outside_a_job(sh):
     sh("mkdir sub; salloc srun -D sub -o in pwd; srun -D sub -o out pwd")
-    assert sh.read("sub/in") == sh.read("sub/out") == f"{sh.directory}/sub\n"
+    sh("salloc srun -D sub -o in%t pwd; srun -D sub -o out%t pwd")
+    for name in ("in", "out", "sub/in0", "sub/out0"):
+        assert sh.read(name) == f"{sh.directory}/sub\n"
+    for command in ("srun", "salloc srun"):
+        done = sh.run(f"{command} -D typo -o kept echo data")
+        assert (done.returncode, "typo: No such file" in sh.read("kept")) == (2, True)
+        done = sh.run(f"{command} echo data > /dev/full")
+        assert (done.returncode, "No space left" in done.stderr) == (1, True)
+        assert sh(f"{command} cat <&- >&-; echo $?") == "0\n"
+        assert sh(f"{command} -J named printenv SLURM_JOB_NAME") == "named\n"
+    for arguments, text in (("--jobid= true", "is empty"), ("echo a :", "No command given")):
+        assert text in sh.run(f"srun {arguments}").stderr
     assert sh("salloc srun --pty -D /usr pwd").split()[-1] == "/usr"
     assert sh("srun --export=ALL,WORD= printenv WORD", WORD="x") == "\n"
     assert sh("srun -O -n 40 echo x").split() == ["x"] * 40
-    assert "cannot read nope" in sh.run("srun -i nope cat").stderr
+    assert "/nope: No such file" in sh.run("srun -i nope cat").stderr
     assert (
         "Requested nodes are busy"
         in sh.run("salloc --exclusive env -u SLURM_JOB_ID srun -I true").stderr

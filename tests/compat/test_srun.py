@@ -153,3 +153,29 @@ def test_options_that_only_answer_run_nothing(sh):
         assert re.match(r"srun: Job \d+ to start at \S+ using 2 processors on nodes", done.stderr)
     assert sh.run("srun --test-only -n 9999 true").returncode == 1
     assert sh("squeue -h; ls") == ""
+
+
+def test_slurm_job_id_says_which_job_a_step_is_in(guest):
+    script = """
+        echo $SLURM_JOB_ID
+        other=$(env -u SLURM_JOB_ID -u SLURM_JOBID srun -Q printenv SLURM_JOB_ID); echo $other
+        SLURM_JOB_ID=$other srun true; echo $?
+        srun sh -c 'exit 7'; srun true"""
+    own, other, status = output_of(guest, "-n 1", script)
+    assert (int(other) > int(own), status) == (True, "1")
+    assert guest(f"sacct -nPX -j {own} -o ExitCode,DerivedExitCode") == "0:0|7:0\n"
+
+
+def test_a_task_of_an_array_is_named_as_squeue_shows_it(sh):
+    job_id = sh.begin("sbatch -a 3", "#!/bin/sh\ntouch reached; sleep 99\n")
+    assert sh(f"srun --jobid {job_id}_3 printenv SLURM_ARRAY_TASK_ID") == "3\n"
+    assert sh.run(f"srun --jobid {job_id}_4 true").returncode == 1
+    fields = "AvePages,TRESUsageInAve,TRESUsageInMax"
+    assert re.fullmatch(r"\|cpu=.*K\|mem=.*K\n", sh(f"sstat -nP -j {job_id}_3.batch -o {fields}"))
+    sh(f"scancel {job_id}")
+
+
+def test_tasks_get_the_term_of_an_srun_that_made_its_own_job(sh):
+    sh.write("work", "trap 'echo saved; exit 0' TERM; touch $SLURM_PROCID; sleep 99 & wait\n")
+    script = "srun -n 2 sh work & until [ -e 0 -a -e 1 ]; do sleep .05; done; kill $!; wait $!"
+    assert sh(script) == "saved\nsaved\n"

@@ -128,7 +128,7 @@ def test_a_huge_range_is_never_expanded():
 
 @given(st.lists(st.from_regex(r"[ab]{1,2}[0-9]{0,2}", fullmatch=True), min_size=1, unique=True))
 def test_a_folded_list_of_nodes_expands_to_the_same_nodes(hosts):
-    assert sorted(hostlist.expand(hostlist.fold(hosts))) == sorted(hosts)
+    assert hostlist.expand(hostlist.fold(hosts)) == list(hosts)
 
 
 @settings(max_examples=300)

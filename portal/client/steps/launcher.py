@@ -185,14 +185,9 @@ class _Launcher(Relay):
         names = [_node_of(*place)["name"] for place in places]
         counts = [len(part["tasks"]) for _, part in places]
         files = paths.OutputFiles(step["appends"])
-        sinks: list[int | None] = [1, 2]
-        for position, stream in enumerate((step["stdout"], step["stderr"])):
-            if stream["path"] and not paths.letters(stream["path"]):  # srun alone writes it.
-                number = places[0][0].grant["number"]
-                sinks[position] = files.open(paths.expand(stream["path"], number))
+        number = places[0][0].grant["number"]
         x_server = open_x_server() if step["forwards_x11"] else None
         common = {
-            "settings": step,
             "programs": plan["programs"],
             "directory": plan["directory"],
             "environment": original_environment(),
@@ -209,6 +204,12 @@ class _Launcher(Relay):
             job = reservation.job
             request = {**common, "place": place, "node": names[place], "part": part}
             request.update(number=reservation.grant["number"], job=job["number"])
+            request["settings"] = step | job["outputs"]
+            sinks = [
+                # srun alone writes a file that the tasks share.
+                files.open(paths.expand(path, number)) if path and not paths.letters(path) else own
+                for own, path in enumerate((each["path"] for each in job["outputs"].values()), 1)
+            ]
             request["node_cores"] = _node_of(reservation, part)["cores"]
             request.update({key: job[key] for key in _KEYS_FOR_HOSTS})
             has_terminal = step["has_terminal"] and place == place_of_rank[0]

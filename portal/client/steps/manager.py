@@ -102,7 +102,9 @@ class StepManager:
         self._tokens[session] = ""
 
     def _on_note(self, session: Session, note: Note) -> None:
-        if "token" in note:
+        if "token" in note and not note["request"]["groups"]:  # It runs in other components.
+            session.send_note(grant={"number": _next_step_number()})
+        elif "token" in note:
             self._tokens[session] = note["token"]
             step = self._steps.setdefault(note["token"], _Step(note["request"]))
             step.session = session
@@ -159,7 +161,8 @@ class StepManager:
         nodes, overlaps = step.request["nodes"], step.request["overlaps"]
         free = [self._use_of(index).free(node, overlaps) for index, node in enumerate(nodes)]
         if parts := place(nodes, step.request["groups"], free):
-            self._book(step, {"number": _next_step_number(), "parts": parts})
+            number = step.request["number"] if "number" in step.request else _next_step_number()
+            self._book(step, {"number": number, "parts": parts})
         else:
             self._refused.add(step.request_key)
         return bool(parts)

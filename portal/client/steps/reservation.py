@@ -64,10 +64,21 @@ class Reservation(SessionClient):
 
 
 def run_step(plan: Note, server: Server) -> int:
-    """Reserve room in each of the plan's jobs, run the step, and return srun's exit status."""
+    """Reserve room in each of the plan's jobs, run the step, and return srun's exit status.
+
+    The first component of a heterogeneous job numbers the steps of all. It is the `numberer`
+    of a step that does not run in it.
+    """
     reservations = [Reservation(job) for job in plan["jobs"]]
-    if not all(_reserve(reservation, plan["step"], server) for reservation in reservations):
-        return 1
+    numberers = [Reservation(plan["numberer"])] if "numberer" in plan else []
+    for reservation in (*numberers, *reservations):
+        if not _reserve(reservation, plan["step"], server):
+            return 1
+        for later in reservations:
+            if not later.grant:
+                later.job["request"]["number"] = reservation.grant["number"]
+    for numberer in numberers:
+        numberer.session.disconnect()
     from .launcher import launch
 
     return launch(plan, reservations, server)

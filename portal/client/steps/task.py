@@ -114,6 +114,11 @@ class Task:
     def _enter_or_leave_container(self, command: list[str]) -> None:
         """Run the command in the program's container, if it has one. None means srun's own."""
         image = self.program.get("container", "")
+        beside = (self._request["programs"][t["group"]] for t in self._request["part"]["tasks"])
+        if image == "" and any(program.get("container") for program in beside):
+            from ..container import prepare_mpi
+
+            prepare_mpi(self.environment)
         if image != "" or "FAIRWAY_JOB_CONTAINER" in self.environment:
             from .. import container
 

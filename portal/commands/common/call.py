@@ -8,7 +8,9 @@ What a command prints is sent while it runs, once there is enough of it or it ha
 So a command must not print while it reads from a database cursor.
 """
 
+import hashlib
 import json
+import os
 import pwd
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -129,6 +131,7 @@ class Call:
             umask=int(self._text("umask") or 0o022) & 0o777,
             gid=None if self._is_in_primary_group() else self.gid,
             limits={name: soft for name, (soft, _) in self.limits.items()},
+            read_file=self.file,
         )
 
     @cached_property
@@ -214,8 +217,9 @@ class Call:
             raise ResponseComplete
         return script.clean(self._text("script"))
 
-    def file(self, field: str, path: str) -> str:
+    def file(self, path: str) -> str:
         """Return the text of a file that the command names. It is fetched as `script` does it."""
+        field = f"file{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
         if field not in self._fields:
             self.send("need_file", f"{field} {script.MAX_SCRIPT_BYTES + 1} {path}")
             raise ResponseComplete

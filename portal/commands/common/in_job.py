@@ -23,8 +23,13 @@ def own_attempt(call: Call, job_id: str = "") -> Attempt | None:
     attempts = attempts.select_related("job", "task")
     if job_id:
         digits, plus, offset = job_id.partition("+")
+        digits, underscore, index = digits.partition("_")
         number = id_or_none(digits) or 0
         named = attempts.filter(Q(task__number=number) | Q(job=number))
+        if underscore:
+            if (first_index := id_or_none(index)) is None:
+                return None
+            named = attempts.filter(job=number, task__first_index=first_index)
         if plus:
             if (component := id_or_none(offset)) is None or component >= MAX_COMPONENTS:
                 return None

@@ -41,6 +41,10 @@ def plan(call: Call, attempt: Attempt, programs: list[ParsedOptions]) -> step_pl
         if offset in by_offset
     ]
     built = step_plan.build(call, used)
+    if 0 not in by_offset:
+        request = {"nodes": [{"name": attempts[0].node_name}], "groups": []}
+        leader = {"attempt": attempts[0].pk, "number": job.leader_id, "request": request}
+        built["numberer"] = built["jobs"][0] | leader
     shared = component_variables(attempts, call.config.site)
     if len(used) > 1:  # To its tasks, such a step is in one job.
         nodes = list(dict.fromkeys(name for each, _ in used for name in each.node_names))

@@ -14,7 +14,7 @@ _QUOTED = r"'[^']*'|\\."
 _OTHER_RANKS = (0, units.MAX_COUNT)  # What `*` stands for. A rank takes the first line that has it.
 
 
-def read(call: Call, options: ParsedOptions, position: int) -> tuple[ParsedOptions, list[Line]]:
+def read(call: Call, options: ParsedOptions) -> tuple[ParsedOptions, list[Line]]:
     """Return the lines of the step's program at this position, if it has --multi-prog.
 
     Unless the options give a number of tasks, the file's highest rank is added to them as that.
@@ -22,7 +22,7 @@ def read(call: Call, options: ParsedOptions, position: int) -> tuple[ParsedOptio
     if "multi-prog" not in options:
         return options, []
     path = options.operands[0]
-    lines = parse(call.file(f"programs{position}", path), path)
+    lines = parse(call.file(path), path)
     ranges = [pair for ranges, _ in lines for pair in ranges]
     if _OTHER_RANKS not in ranges and not options.has_any("ntasks", "ntasks-per-node"):
         count = max(last for _, last in ranges) + 1

@@ -71,6 +71,19 @@ def _kilobytes(size_bytes: float) -> str:
     return f"{int(size_bytes) // 1024}K"
 
 
+def _usage_text(record: JobRecord, divisor: int) -> str:
+    usage = record.usage
+    cpu = duration(usage.cpu_seconds / divisor, full=True)
+    resident, virtual = usage.total_rss_bytes / divisor, usage.total_vmem_bytes / divisor
+    return f"cpu={cpu},mem={_kilobytes(resident)},vmem={_kilobytes(virtual)}"
+
+
+def _largest_usage_text(record: JobRecord) -> str:
+    """The CPU time of the busiest task is not kept."""
+    usage = record.usage
+    return f"mem={_kilobytes(usage.max_rss_bytes)},vmem={_kilobytes(usage.max_vmem_bytes)}"
+
+
 def _state(record: JobRecord) -> str:
     state = record.state.replace("COMPLETING", "RUNNING")
     return "CANCELLED" if record.step == "batch" and state == "TIMEOUT" else state
@@ -89,7 +102,7 @@ FIELDS = {
     "State": Field(10, _state),
     "Reason": Field(22, lambda r: r.reason, "job"),
     "ExitCode": Field(8, lambda r: r.exit_code),
-    "DerivedExitCode": Field(15, lambda r: r.exit_code, "job"),
+    "DerivedExitCode": Field(15, step_rows.highest_exit_code, "job"),
     "AllocCPUS": Field(10, lambda r: r.cpus),
     "NCPUS": Field(10, lambda r: r.cpus),
     "ReqCPUS": Field(8, lambda r: r.request.ncpus),
@@ -122,6 +135,9 @@ FIELDS = {
     "AveRSS": Field(10, lambda r: _kilobytes(r.usage.total_rss_bytes / r.usage.tasks), "step"),
     "MaxVMSize": Field(10, lambda r: _kilobytes(r.usage.max_vmem_bytes), "step"),
     "AveVMSize": Field(10, lambda r: _kilobytes(r.usage.total_vmem_bytes / r.usage.tasks), "step"),
+    "TRESUsageInAve": Field(14, lambda r: _usage_text(r, r.usage.tasks), "step"),
+    "TRESUsageInMax": Field(14, _largest_usage_text, "step"),
+    "TRESUsageInTot": Field(14, lambda r: _usage_text(r, 1), "step"),
     "Comment": Field(14, lambda r: r.label("comment", ""), "job"),
     "WCKey": Field(10, lambda r: r.label("wckey", ""), "job"),
     "Constraints": Field(19, lambda r: r.features.replace("(null)", ""), "job"),
@@ -129,7 +145,8 @@ FIELDS = {
     "WorkDir": Field(20, lambda r: r.visible_path(r.job.spec.workdir), "job"),
     # Not measured, and so empty, as on a Slurm that does not gather them.
     **dict.fromkeys(
-        ("QOS", "UserCPU", "SystemCPU", "MaxDiskRead", "MaxDiskWrite", "MaxPages"),
+        ["QOS", "UserCPU", "SystemCPU"]
+        + [kind + name for kind in ("Max", "Ave") for name in ("DiskRead", "DiskWrite", "Pages")],
         Field(10, lambda r: ""),
     ),
 }

@@ -92,9 +92,12 @@ def _signal_steps(call: Call, options: ParsedOptions, steps: list[tuple[str, str
     for job, number in steps:
         slices.check_client()
         targets = Targets(call, partial(_report, verbose="verbose" in options)).add_ids([job])
+        targets.add_later_components()
         job_ids = [selection.job_id for selection in targets.selections]
         of_job = Step.objects.filter(attempt__job__in=job_ids, attempt__ended_at=None)
-        if number.isdigit() and of_job.filter(number=number).exists():
+        with_step = of_job.filter(number=number) if number.isdigit() else of_job.none()
+        if found := set(with_step.values_list("attempt__job", flat=True)):
+            targets.selections = [each for each in targets.selections if each.job_id in found]
             action = control.send_signal(options.get("signal", "KILL"), "steps", int(number))
             targets.perform_quietly(action)
         elif Job.objects.filter(id__in=job_ids, ended_at=None).exists():

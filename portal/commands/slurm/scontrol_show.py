@@ -65,7 +65,9 @@ def _show(call: Call, entity: str, name: str, one_line: bool) -> None:
         call.print(*parse_hosts(name or call.environment.get("SLURM_JOB_NODELIST", "")))
     elif entity.startswith("hostlist"):
         hosts = parse_hosts(name)
-        call.print(hostlist.fold(sorted(hosts) if "sorted" in entity else hosts))
+        call.print(
+            hostlist.fold(sorted(hosts, key=hostlist.sort_key) if "sorted" in entity else hosts)
+        )
     elif entity.startswith("step"):
         steps = map(_step_block, _running_steps(call, name))
         if first := next(steps, None):

@@ -7,7 +7,7 @@ programs, that job is heterogeneous, and has a component for each.
 
 from portal.commands.common import in_job, inherited_limits, interactive
 from portal.commands.common.call import Call
-from portal.commands.slurm import het_steps, multi_prog, srun_options, step_request
+from portal.commands.slurm import het_steps, multi_prog, srun_options, step_request, step_streams
 from portal.commands.slurm.salloc import report_if_busy
 from portal.commands.slurm.sbatch import print_dry_run
 from portal.commands.slurm.srun_options import OPTIONS
@@ -35,19 +35,11 @@ def run(call: Call) -> int:
         for program in programs:
             program.operands = program.operands or ["true"]
         return _submit_new_job(call, programs)
-    if not first.operands:
+    if not all(program.operands for program in programs):
         raise RequestError(ErrorCode.SCRIPT, "No command given to execute.")
     call.require_cluster_host()
-    job_id = first.get("jobid", "")
-    if not job_id and "FAIRWAY_JOB_ATTEMPT" not in call.environment:
-        job_id = call.environment.get("SLURM_JOB_ID", "")  # Set under salloc.
-        if not job_id:
-            return _submit_new_job(call, programs)
-    attempt = in_job.own_attempt(call, job_id)
-    if not attempt:
-        job = job_id or call.environment.get("FAIRWAY_JOB_ID", "")
-        message = f"Unable to confirm allocation for job {job}: it is not a running job of yours"
-        raise RequestError(ErrorCode.UNSUPPORTED, message)
+    if not (attempt := _choose_job(call, first)):
+        return _submit_new_job(call, programs)
     if call.has_old_client:
         _run_new_client(call, attempt)
     else:
@@ -55,6 +47,32 @@ def run(call: Call) -> int:
         _warn_of_options(call, programs)
         call.run_in_job(**plan)
     call.exit(None)
+
+
+def _choose_job(call: Call, options: ParsedOptions) -> Attempt | None:
+    """Return the job to run the step in, or None if it needs a new one.
+
+    As in Slurm, SLURM_JOB_ID decides. Only a job of another dialect need not have that variable.
+    """
+    options.refuse_empty("jobid")
+    variables = call.environment
+    job_id = options.get("jobid") or variables.get("SLURM_JOB_ID") or variables.get("SLURM_JOBID")
+    attempt = None
+    if "jobid" not in options and "FAIRWAY_JOB_ATTEMPT" in variables:
+        attempt = in_job.own_attempt(call)
+        if attempt and not job_id:
+            return None if attempt.job.spec.dialect == "slurm" else attempt
+        if attempt and job_id != str(attempt.task.number or attempt.job_id):
+            attempt = in_job.own_attempt(call, job_id or "")
+    elif job_id:
+        attempt = in_job.own_attempt(call, job_id)
+    else:
+        return None
+    if not attempt:
+        job = job_id or variables.get("FAIRWAY_JOB_ID", "")
+        message = f"Unable to confirm allocation for job {job}: it is not a running job of yours"
+        raise RequestError(ErrorCode.UNSUPPORTED, message)
+    return attempt
 
 
 def _warn_of_options(call: Call, programs: list[ParsedOptions]) -> None:
@@ -82,10 +100,10 @@ def _submit_new_job(call: Call, programs: list[ParsedOptions]) -> int:
     if any("het-group" in options for options in programs):
         raise RequestError(ErrorCode.UNSUPPORTED, "--het-group works only inside a job")
     complete = []
-    for position, given in enumerate(het_steps.with_propagated(programs)):
+    for given in het_steps.with_propagated(programs):
         options = srun_options.with_variables(call, given, None)
-        options = step_request.with_host_file(call, options, position)
-        complete.append(multi_prog.read(call, options, position)[0])
+        options = step_request.with_host_files(call, options)
+        complete.append(step_streams.with_full_paths(call, multi_prog.read(call, options)[0]))
     _warn_of_options(call, programs)
     first = complete[0]
     for_job, *for_later = map(_options_of_job, complete)
@@ -115,7 +133,7 @@ def _options_of_job(options: ParsedOptions) -> ParsedOptions:
     counts = _counts_of_step(options)
     return ParsedOptions(
         given
-        for given in step_request.with_distinct_hosts(options).given
+        for given in options.given
         if given.option in srun_options.JOB_OPTIONS
         and not given.option.ignored
         and given not in counts
@@ -127,10 +145,12 @@ def _words_of_step(call: Call, options: ParsedOptions, *, is_first: bool) -> lis
     wanted = _STEP_OPTIONS if is_first else srun_options.PROGRAM_OPTIONS
     for_step = [given for given in options.given if given.option in wanted]
     for_step += [*_counts_of_step(options), *options.occurrences(*_ALSO_FOR_THE_STEP)]
+    if not is_first:
+        for_step += options.occurrences(*srun_options.OUTPUTS)
     if step_request.is_arbitrary(options):
         for_step += options.occurrences("nodelist")
     words = [*map(_as_long_option, for_step)]
-    if "chdir" in options and not is_first:  # That srun is in the first component's directory.
+    if "chdir" in options:  # If it is missing, the job starts elsewhere, but the tasks must not.
         words.append(f"--chdir={paths.join(call.origin.directory, options['chdir'])}")
     return [*words, "--", *options.operands]
 

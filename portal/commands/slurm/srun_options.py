@@ -7,18 +7,25 @@ from portal.commands.common.call import Call
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import MAX_COMPONENTS
-from scheduling.dialects import hostlist, values, variables
+from scheduling.dialects import values, variables
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions, one_of
 from scheduling.dialects.slurm import step_parsers
 from scheduling.dialects.slurm.options import ALLOCATION_OPTIONS
 
 MPI_TYPES = ("none", "pmi2", "pmix")
 MAX_PROGRAMS = 128
+OUTPUTS = ("output", "error")  # Each component of a heterogeneous job may have its own.
 
 
 def _mpi_type(text: str) -> str:
     name = re.sub(r"(?<=^pmix)_v\d$", "", text.lower())
-    return one_of(*MPI_TYPES, "list")("pmi2" if name == "pmi" else name)
+    return one_of(*MPI_TYPES, "list")({"pmi": "pmi2", "openmpi": "pmix"}.get(name, name))
+
+
+def _accelerator_letters(text: str) -> str:
+    if not re.fullmatch("[gmnv]+", text):
+        raise ValueError("expected some of the letters g, n and v")
+    return text
 
 
 def _from_zero(text: str) -> int:
@@ -34,11 +41,6 @@ def _offsets(text: str) -> list[int]:
         high = units.parse_count(last, low, MAX_COMPONENTS - 1) if dash else low
         offsets.update(range(low, high + 1))
     return sorted(offsets)
-
-
-def _hosts_or_file(text: str) -> list[str] | str:
-    """Parse --nodelist into names. As in Slurm, a value with a slash is the path of a file."""
-    return text if "/" in text else hostlist.parse(text) if text else []
 
 
 # fmt: off
@@ -76,18 +78,12 @@ PROGRAM_OPTIONS = (
     Option("--cpu_bind --cpu-bind", "TYPE",
            "none, threads, cores, sockets, ldoms, rank, map_cpu: or mask_cpu:; and verbose.",
            step_parsers.cpu_binding),
+    Option("--accel-bind", "g|n|v", "With g, as --gpu-bind=closest.", _accelerator_letters),
     Option("--export", "ALL|NONE|NAME[=VALUE],...", "Variables for the tasks (ALL).",
            variables.parse_list),
 )
 # fmt: on
-_NODELIST = Option(
-    "-w --nodelist", "NODES|PATH", "Nodes to use.", _hosts_or_file, sets="required_hosts"
-)
-JOB_OPTIONS = tuple(
-    _NODELIST if option.key == "nodelist" else option
-    for option in ALLOCATION_OPTIONS
-    if option.key != "overcommit"
-)
+JOB_OPTIONS = tuple(option for option in ALLOCATION_OPTIONS if option.key != "overcommit")
 OPTIONS = OptionTable(
     "srun [options] program [arguments] [: [options] program [arguments]] ...",
     *WHOLE_STEP_OPTIONS,
@@ -169,6 +165,7 @@ def parse(arguments: list[str]) -> list[ParsedOptions]:
     for program in programs[1:]:
         for given in program.given:
             is_whole = given.option in WHOLE_STEP_OPTIONS or given.option.key in ("time", "jobid")
+            is_whole &= given.option.key not in OUTPUTS
             if is_whole and programs[0].get(given.option.key) != given.value:
                 message = (
                     f"{given.name} applies to the whole step: give it before the first program"

@@ -22,7 +22,7 @@ OPTIONS = OptionTable(
 )
 _NAMES = [
     *("JobID", "NTasks", "NodeList"),
-    *(name for name in sacct.FIELDS if name.startswith(("Max", "Ave", "Min"))),
+    *(name for name in sacct.FIELDS if name.startswith(("Max", "Ave", "Min", "TRESUsage"))),
 ]
 _DEFAULT_LAYOUT = (
     "JobID,MaxVMSize,AveVMSize,MaxRSS,MaxRSSNode,MaxRSSTask,AveRSS,MinCPU,AveCPU,NTasks"

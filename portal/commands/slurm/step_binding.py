@@ -32,6 +32,8 @@ def cpu_binding(options: ParsedOptions, spec: JobSpec) -> dict[str, Any]:
 
 def gpu_binding(options: ParsedOptions) -> dict[str, Any]:
     binding: Binding = options.get("gpu-bind", Binding())
+    if "g" in options.get("accel-bind", "") and not binding.kind:
+        binding = binding._replace(kind="closest")
     if "ntasks-per-gpu" in options and not binding.kind:
         binding = binding._replace(kind="single", values=(options["ntasks-per-gpu"],))
     return binding._asdict()

@@ -6,16 +6,17 @@ with the `request` for that job's step manager.
 
 import posixpath
 import re
+from itertools import islice
 from typing import Any
 
 from portal.commands.common import inherited_limits
 from portal.commands.common.call import Call
-from portal.commands.slurm import multi_prog, srun_options, step_binding, step_request
+from portal.commands.slurm import multi_prog, srun_options, step_binding, step_request, step_streams
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, JobSpec
+from scheduling.core.states import State
 from scheduling.dialects import containers, hostlist, job_environment
 from scheduling.dialects.options import ParsedOptions
-from scheduling.dialects.slurm import parsers
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
 
@@ -34,6 +35,10 @@ def build(call: Call, jobs: list[tuple[Attempt, list[ParsedOptions]]]) -> Plan:
     entries = [_job_entry(call, attempt, own, programs, options_so_far) for attempt, own in jobs]
     first_attempt = jobs[0][0]
     task_count = sum(group["tasks"] for entry in entries for group in entry["request"]["groups"])
+    remaining = iter(options_so_far)
+    for entry, (attempt, own) in zip(entries, jobs, strict=True):
+        options = list(islice(remaining, len(own)))
+        entry["outputs"] = step_streams.outputs(call, options, attempt, task_count)
     return {
         "step": _settings(call, options_so_far[0], first_attempt, task_count),
         "programs": programs,
@@ -55,10 +60,9 @@ def _job_entry(
     is_inside = inherited_limits.is_caller_in_job(call, attempt)
     groups = []
     for given in own:
-        position = len(programs)
         options = srun_options.with_variables(call, given, variables)
-        options = step_request.with_host_file(call, options, position)
-        options, lines = multi_prog.read(call, options, position)
+        options = step_request.with_host_files(call, options)
+        options, lines = multi_prog.read(call, options)
         groups.append(group := step_request.group_of(options, attempt, nodes, len(own) == 1))
         if lines:
             multi_prog.check_ranks(lines, group["tasks"], options.operands[0])
@@ -103,11 +107,6 @@ def _address_of_a_node(call: Call, attempt: Attempt) -> str:
     return next(filter(None, (node.facts.get("address") for node in nodes)), "")
 
 
-def _directory(call: Call, options: ParsedOptions) -> str:
-    """Return the directory of --chdir, or "" for the caller's own."""
-    return posixpath.join(call.origin.directory, options["chdir"]) if "chdir" in options else ""
-
-
 def _container(call: Call, options: ParsedOptions, attempt: Attempt, is_inside: bool) -> str | None:
     """Return the tasks' image, or "" for none. None means that of the container srun is in."""
     if "container" in options:
@@ -126,11 +125,13 @@ def _program(call: Call, options: ParsedOptions, attempt: Attempt) -> Plan:
             variables[f"SLURM_{name}"] = options.last(key).text
     if "distribution" in options and (plane_size := options["distribution"].plane_size):
         variables["SLURM_DIST_PLANESIZE"] = str(plane_size)
+    if "job-name" in options:
+        variables["SLURM_JOB_NAME"] = options["job-name"]
     if "overcommit" in options:
         variables["SLURM_OVERCOMMIT"] = "1"
     return {
         "command": options.operands,
-        "directory": _directory(call, options),
+        "directory": step_streams.directory(call, options),
         "exported_names": None if exports_all else list(requested),
         "variables": variables,
         "cpu_binding": step_binding.cpu_binding(options, attempt.request.spec),
@@ -141,25 +142,6 @@ def _program(call: Call, options: ParsedOptions, attempt: Attempt) -> Plan:
 def _settings(call: Call, options: ParsedOptions, attempt: Attempt, task_count: int) -> Plan:
     spec = attempt.job.spec
     has_terminal = "pty" in options
-    directory = _directory(call, options)
-
-    def path(text: str) -> str:
-        template = parsers.path_template(text, in_step=True)
-        run = run_context(attempt.task, call.config.site)
-        return posixpath.join(directory, job_environment.fill_path(template, spec, run))
-
-    def stream(text: str) -> Plan:
-        """An empty `path` is srun's own stream, which is for one `rank` or for all."""
-        if text.lower() in ("", "all") or has_terminal:
-            return {"path": "", "rank": None}
-        if text.isascii() and text.isdigit() and len(text) < 9 and int(text) < task_count:
-            return {"path": "", "rank": int(text)}
-        return {"path": "/dev/null" if text.lower() == "none" else path(text), "rank": None}
-
-    if call.config.site.private_tmp:
-        for given in options.occurrences("output", "error"):
-            if _is_in_private_tmp(path(given.text), call, spec):
-                call.warn(f"{given}: a job's own /tmp and /dev/shm are deleted when it ends")
 
     def script(key: str) -> str:
         return "" if options.get(key, "none").lower() == "none" else str(options[key])
@@ -169,15 +151,18 @@ def _settings(call: Call, options: ParsedOptions, attempt: Attempt, task_count: 
     warning = options["signal"][0] if "signal" in options else None
     if warning and limit in (0, UNLIMITED_WALLTIME):
         call.warn("--signal has no effect on a step without a --time of its own")
+    if options.get("nodes", [0])[0] > (tasks := options.get("ntasks", task_count)):
+        nodes = options["nodes"][0]
+        call.warn(f"can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}")
+    if attempt.task.state == State.SUSPENDED:
+        call.warn(f"job {attempt.job_id} is suspended; the step starts when it is resumed")
     if "gid" in options:
         call.warn("--gid has no effect in a job: start srun with sg")
     default_mode = "append" if spec.append or attempt.task.runs > 1 else "truncate"
     on_interrupt = "quit" if "quit-on-interrupt" in options else "report"
     return {
         "name": options.get("job-name", name)[:64],
-        "stdin": stream(options.get("input", "")),
-        "stdout": stream(options.get("output", "")),
-        "stderr": stream(options.get("error", options.get("output", ""))),
+        "stdin": step_streams.stream(call, options, "input", attempt, task_count),
         "appends": options.get("open-mode", default_mode) == "append",
         "is_labelled": "label" in options,
         "is_unbuffered": "unbuffered" in options or (call.at_terminal and task_count == 1),
@@ -233,4 +218,4 @@ def _broadcast_path(call: Call, options: ParsedOptions, attempt: Attempt, name: 
     if not path or path.endswith("/"):
         number = attempt.task.number or attempt.job_id
         path += name if path else f"slurm_bcast_{number}.\0s\0_\0N\0"
-    return posixpath.join(_directory(call, options) or call.origin.directory, path)
+    return posixpath.join(step_streams.directory(call, options) or call.origin.directory, path)

@@ -5,18 +5,16 @@ What the options leave open follows from the job. portal/client/steps/placement.
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING, NoReturn
 
 from portal.client.steps.placement import Free, place
 from portal.commands.common.call import Call
 from portal.commands.slurm.srun_options import OPTIONS
 from scheduling.core import host_ranges
-from scheduling.core.errors import ErrorCode, RequestError, excerpt
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec
-from scheduling.dialects import hostlist
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm import parsers
+from scheduling.dialects.slurm import node_lists, parsers
 from scheduling.dialects.slurm.step_parsers import Distribution
 from scheduling.models import Attempt
 
@@ -38,33 +36,19 @@ def _with(options: ParsedOptions, *words: str) -> ParsedOptions:
     return ParsedOptions([*options.given, *OPTIONS.scan(words).given], options.operands)
 
 
-def with_host_file(call: Call, options: ParsedOptions, position: int = 0) -> ParsedOptions:
-    """Replace the path in --nodelist by the nodes in that file, or add those of SLURM_HOSTFILE."""
-    path = options.get("nodelist")
-    if path is None and (path := call.environment.get("SLURM_HOSTFILE")):
-        if "distribution" not in options:
-            options = _with(options, "--distribution=arbitrary")
-    if not (path and isinstance(path, str)):
-        return options
-    words = re.sub(r"#.*", "", call.file(f"hosts{position}", path)).split()
-    try:
-        names = hostlist.expand(",".join(word.strip(",") for word in words))
-    except ValueError as error:
-        raise RequestError(ErrorCode.HOST, f"{excerpt(path)}: {error}") from None
-    kept = [given for given in options.given if given.option.key != "nodelist"]
-    given = GivenOption(OPTIONS.by_name["--nodelist"], "--nodelist", ",".join(names), names, None)
-    return ParsedOptions([*kept, given], options.operands)
-
-
-def with_distinct_hosts(options: ParsedOptions) -> ParsedOptions:
-    """Return the options of a job that has room for a step with a node named for each task."""
-    if not is_arbitrary(options):
-        return options
-    names = host_ranges.written_out(options["nodelist"])[: options.get("ntasks")]
-    distinct = list(dict.fromkeys(names))
-    most = max(map(names.count, distinct))
-    sizes = (f"--ntasks={most * len(distinct)}", f"--ntasks-per-node={most}")
-    return _with(options, f"--nodelist={','.join(distinct)}", f"--nodes={len(distinct)}", *sizes)
+def with_host_files(call: Call, options: ParsedOptions) -> ParsedOptions:
+    """Replace each file of nodes by the nodes in it, and add those of SLURM_HOSTFILE."""
+    path = call.environment.get(node_lists.HOST_FILE_VARIABLE)
+    if path and not options.has_any("nodelist", "nodefile"):
+        layout = () if "distribution" in options else ("--distribution=arbitrary",)
+        options = _with(options, f"--nodefile={path}", *layout)
+    given = list(options.given)
+    for keys in (("nodelist", "nodefile"), ("exclude",)):
+        if any(isinstance(each.value, str) for each in options.occurrences(*keys)):
+            names, name = node_lists.named(options, call.origin, *keys), f"--{keys[0]}"
+            given = [each for each in given if each.option.key not in keys]
+            given.append(GivenOption(OPTIONS.by_name[name], name, ",".join(names), names, None))
+    return ParsedOptions(given, options.operands)
 
 
 def nodes_of(attempt: Attempt) -> list[Node]:

@@ -106,6 +106,15 @@ class StepRecord(JobRecord):
         )
 
 
+def highest_exit_code(job: JobRecord) -> str:
+    """Return the job's DerivedExitCode. As in Slurm, an exit code counts for more than a signal."""
+    code = number = 0
+    if (attempt := job.attempt) and attempt.script_peak_mem_bytes is not None:  # It has had steps.
+        worst = attempt.steps.order_by("-exit_code", "-signal").values_list("exit_code", "signal")
+        code, number = worst.first() or (0, 0)
+    return f"{code}:{number}"
+
+
 def with_steps(jobs: Iterable[JobRecord], *, only_running: bool = False) -> Iterator[JobRecord]:
     """Yield each job's row, and after it those of its steps."""
     for chunk in chunks.split(jobs, chunks.ROWS):

@@ -30,7 +30,7 @@ from scheduling.reports import diagnosis, task_grid, workflow
 from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 EVENTS_SHOWN = 50
-STEPS_SHOWN = 50
+STEPS_SHOWN = 20
 
 
 @dataclass

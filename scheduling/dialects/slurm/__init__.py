@@ -9,7 +9,7 @@ from scheduling.core.units import MB
 from scheduling.dialects import hostlist, paths, script, variables
 from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm import parsers, resources, topology
+from scheduling.dialects.slurm import node_lists, parsers, resources, topology
 from scheduling.dialects.slurm.options import SBATCH, STEP_DEFAULTS
 
 MAX_LABEL_LENGTH = 1024
@@ -107,6 +107,7 @@ class Slurm(Dialect):
 
     def finish(self, submission: Submission) -> None:
         spec = submission.spec
+        node_lists.make_room_for_layout(submission)
         spec.interpreter = [spec.shell] if spec.shell else script.shebang(submission.script)
         # Slurm hands on the submitter's environment, which has `module` if the submitter had it.
         lacks_modules = "BASH_FUNC_module%%" not in submission.environment

@@ -13,6 +13,7 @@ _PROPAGATED = {
     "account", "begin", "chdir", "comment", "container", "dependency", "distribution", "exclude",
     "export", "gid", "hold", "immediate", "job-name", "kill-on-invalid-dep", "mem", "nice",
     "no-requeue", "open-mode", "propagate", "requeue", "reservation", "signal", "time", "wckey",
+    "output", "error",
 }  # fmt: skip
 # The variables that describe one component, and so come again as SLURM_NAME_HET_GROUP_N.
 OF_COMPONENT = re.compile(

@@ -19,17 +19,13 @@ from functools import partial
 
 from nodes.agent.launch import rlimits
 from scheduling.core import units
-from scheduling.dialects import checkpointing, containers, hostlist, values
+from scheduling.dialects import checkpointing, containers, values
 from scheduling.dialects.options import REQUIREMENTS, Option, OptionTable, one_of, yes_or_no
-from scheduling.dialects.slurm import parsers, step_parsers, topology
+from scheduling.dialects.slurm import node_lists, parsers, step_parsers, topology
 
 _count = units.parse_count
 _ALWAYS_BOUND = "every job is bound to its cores and memory"
 _NO_SUCH_FEATURE = "Fairway has no such feature"
-
-
-def _hosts(text: str) -> list[str]:
-    return hostlist.parse(text) if text else []
 
 
 def _nice(text: str) -> int:
@@ -96,8 +92,9 @@ _RESOURCE_OPTIONS = (
            parsers.constraint, sets="features"),
     REQUIREMENTS,
     *checkpointing.OPTIONS,
-    Option("-w --nodelist", "NODES", "Nodes that the job must use.", _hosts, sets="required_hosts"),
-    Option("-x --exclude", "NODES", "Nodes to avoid.", _hosts, sets="excluded_hosts"),
+    Option("-w --nodelist", "NODES|PATH", "Nodes that must be used.", node_lists.names_or_path),
+    Option("-F --nodefile", "FILE", "A file of such nodes.", values.path),
+    Option("-x --exclude", "NODES|PATH", "Nodes to avoid.", node_lists.names_or_path),
 )
 
 _IGNORED_OPTIONS = (
@@ -184,7 +181,6 @@ SBATCH = OptionTable(
     Option("--bb", "SPEC", refused="there are no burst buffers"),
     Option("--bbf", "FILE", refused="there are no burst buffers"),
     Option("--export-file", "FILE", refused="set the variables, and use --export"),
-    Option("-F --nodefile", "FILE", refused="name the nodes with --nodelist"),
     Option("-V --version", help="Print the version."),
     Option("-h --usage --help", help="Print this text."),
 )

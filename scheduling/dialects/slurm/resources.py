@@ -5,13 +5,15 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm import parsers, topology
+from scheduling.dialects.slurm import node_lists, parsers, topology
 
 _MEMORY = {
     "mem": "mem_per_node_bytes",
     "mem-per-cpu": "mem_per_cpu_bytes",
     "mem-per-gpu": "mem_per_gpu_bytes",
 }
+_COUNT_TASKS = ("ntasks", "nodes", "ntasks-per-node", "nodelist", "nodefile", *topology.COUNT_TASKS)
+_GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 
 
 def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
@@ -19,6 +21,8 @@ def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> N
     spec = submission.spec
     _set_memory(options, spec)
     topology.apply(options, submission)
+    node_lists.apply(options, submission)
+    _refuse_different_gpu_types(options)
     if options.has_any("gpus", "gpus-per-node") or "gpu" in options.get("gres", ()):
         spec.gpu_type = ""  # An earlier source's. Within one source, a type holds for all options.
     for given in options.given:
@@ -26,7 +30,7 @@ def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> N
             _apply_option(given, spec, aliases)
     if spec.gpus_per_socket:
         spec.gpus_per_node = spec.gpus_per_socket * (spec.sockets_per_node or 1)
-    if options.has_any("ntasks", "nodes", "ntasks-per-node", "nodelist", *topology.COUNT_TASKS):
+    if options.has_any(*_COUNT_TASKS):
         _count_tasks(options, submission)
     if "ntasks-per-gpu" in options:
         if spec.total_gpus and not spec.count_given:
@@ -36,6 +40,17 @@ def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> N
             spec.gpus_per_job = -(-spec.chunk_count // options["ntasks-per-gpu"])
     if spec.cpus_per_gpu and spec.total_gpus and "cpus-per-task" not in options:
         spec.chunks[0].ncpus = -(-spec.cpus_per_gpu * spec.total_gpus // spec.chunk_count)
+
+
+def _refuse_different_gpu_types(options: ParsedOptions) -> None:
+    """Of several options for GPUs the last counts, which would drop another's type in silence."""
+    counts = [options[key] for key in _GPU_COUNTS if key in options]
+    if counts and "gpu" in options.get("gres", ()):
+        with options.last("gres").quoted_in_errors():
+            counts.append(parsers.gpu_counts(options["gres"]["gpu"]))
+    if len({frozenset(each) for each in counts if any(each)}) > 1:
+        message = "two options ask for GPUs of different types; use one, as in --gpus=a100:1,t4:1"
+        raise RequestError(ErrorCode.GPUS, message)
 
 
 def _set_memory(options: ParsedOptions, spec: JobSpec) -> None:
