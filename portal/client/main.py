@@ -11,6 +11,7 @@ import time
 from . import wire
 from .server_connection import (
     OUTPUT_LOST,
+    GivenUpError,
     ServerSockets,
     command_name,
     fail,
@@ -69,13 +70,13 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
                     status = remote_commands.run(value, sockets, request)
                 elif field == "exit":
                     return 1 if status == OUTPUT_LOST else int(value or status)
-    except (KeyboardInterrupt, BrokenPipeError) as error:  # As in `qstat | head`.
+    except (KeyboardInterrupt, BrokenPipeError, GivenUpError) as error:  # As in `qstat | head`.
         if progress:
             print_error(progress.decode())
         if resume_to_cancel:
             _set_hang_up_handlers(interrupt=False)  # A second signal must not cut this short.
             list(sockets.ask(wire.pack([*request, ("resume", resume_to_cancel)]), False))
-        return 130 if isinstance(error, KeyboardInterrupt) else 141
+        return {KeyboardInterrupt: 130, BrokenPipeError: 141, GivenUpError: 1}[type(error)]
 
 
 def _set_hang_up_handlers(interrupt: bool) -> None:

@@ -7,7 +7,14 @@ import os
 import sys
 
 from . import wire
-from .server_connection import OUTPUT_LOST, ServerSockets, fail, original_environment, print_error
+from .server_connection import (
+    OUTPUT_LOST,
+    GivenUpError,
+    ServerSockets,
+    fail,
+    original_environment,
+    print_error,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,7 +68,10 @@ def _run_sessions(plan: dict[str, Any], server: Server) -> int:
     x_server = open_x_server() if plan.get("x11") else None
     if x_server:
         start_request["x11"] = x_server.cookie.hex()
-    source = 0 if plan.get("stdin", True) else None
+    own_input, *sinks = (
+        _open_files(plan["files"], plan["appends"]) if "files" in plan else (0, 1, 2)
+    )
+    source = own_input if plan.get("stdin", True) else None
     if "here" in plan:
         source, has_ended = _run_salloc_command(plan)
     remotes = []
@@ -69,7 +79,7 @@ def _run_sessions(plan: dict[str, Any], server: Server) -> int:
         variables = {**start_request["variables"], **node_variables}
         for_node = {**start_request, "variables": variables}
         name = plan.get("name", "")
-        remotes.append(RemoteCommand(plan["attempt"], node, for_node, (source, 1, 2), name))
+        remotes.append(RemoteCommand(plan["attempt"], node, for_node, (source, *sinks), name))
     remotes[0].open_x11 = x_server.connect if x_server else None
     if plan.get("in_turn"):
         return max(Relay([remote], server).run() for remote in remotes)
@@ -87,6 +97,21 @@ def _run_sessions(plan: dict[str, Any], server: Server) -> int:
             print_error(f"error: cannot write the output: {error.strerror}")
             return OUTPUT_LOST
     return status
+
+
+def _open_files(files: dict[str, str], appends: bool) -> list[int]:
+    """Return the descriptors of srun's --input, --output and --error, or else its own."""
+    from .steps.paths import OutputFiles
+
+    outputs = OutputFiles(appends)
+    try:
+        descriptors = [os.open(files["input"], os.O_RDONLY) if "input" in files else 0]
+        for own, key in ((1, "output"), (2, "error")):
+            descriptors.append(outputs.open(files[key]) if key in files else own)
+    except OSError as error:
+        print_error(f"error: cannot open {error.filename}: {error.strerror}")
+        raise GivenUpError from None
+    return descriptors
 
 
 def _run_salloc_command(plan: dict[str, Any]) -> tuple[int, threading.Event]:

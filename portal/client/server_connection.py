@@ -133,6 +133,10 @@ class ServerSockets:
             time.sleep(min(0.02 + waited / 10, 1))
 
 
+class GivenUpError(Exception):
+    """The command cannot go on, and has said why. The job that it has made is to be cancelled."""
+
+
 def _exchange(connection: _socket.socket, body: bytes, acknowledges: bool) -> "Iterator[bytes]":
     """Send an HTTP request, and yield the body of the response as it arrives."""
     if acknowledges:

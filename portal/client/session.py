@@ -197,7 +197,7 @@ class Session:
             if channel.source is not None and channel.credit > 0:
                 yield channel.source, select.POLLIN, lambda _, n=number: self.read(n)  # type: ignore[misc]
             if channel.sink is not None and channel.writable_count(select.PIPE_BUF):
-                yield channel.sink, select.POLLOUT, lambda _, n=number: self._write(n)  # type: ignore[misc]
+                yield channel.sink, select.POLLOUT, lambda _, n=number: self.write(n)  # type: ignore[misc]
             elif number > 2 and channel.sink is None and channel.source is None:
                 del self.channels[number]
         if self.connection:
@@ -232,7 +232,8 @@ class Session:
             if not last:
                 return
 
-    def _write(self, number: int) -> None:
+    def write(self, number: int) -> None:
+        """Write as much to a channel's sink as that takes without a wait."""
         channel = self.channels[number]
         if channel.sink is None:
             return

@@ -194,6 +194,9 @@ def test_ranks_in_containers_are_one_world_across_hosts(world, user, name):
     images.add(image, image / "usr/bin/exchange", *found)
     launcher = {"openmpi": "orterun", "mpich": "mpiexec.hydra"}[name]
     assert user(f"srun -N1 -n2 --container {image} exchange") == "2 ranks on 1 hosts sum to 1\n"
+    mixed = f"srun -n1 --container {image} exchange : -n1 --container none {image}/usr/bin/exchange"
+    if name == "mpich":  # The host's Open MPI has other plugins than the image's.
+        assert user(f"salloc -N1 -n2 {mixed}") == "2 ranks on 1 hosts sum to 1\n"
     # UCX takes the test hosts for one machine, though each has its own /dev/shm.
     user.environment["UCX_TLS"] = "self,sysv"
     done = user.run(f"timeout 60 srun -n6 --container {image} exchange")

@@ -75,7 +75,7 @@ def test_results_in_the_nodes_tmp_outlive_the_job(cluster, user, in_tmp):
     user.finish(f"sbatch {streams} --wrap 'echo out; echo err >&2'")
     assert Path(f"{in_tmp}.out").read_text() == "out\n"
     assert Path(f"{in_tmp}.new/deep/err").read_text() == "err\n"
-    assert "are deleted when it ends" in user.run(f"srun -o {in_tmp}.step true").stderr
+    assert "are deleted when it ends" in user.run(f"srun srun -o {in_tmp}.step true").stderr
 
 
 def test_a_job_that_works_or_stages_in_tmp_itself_keeps_the_nodes(user, in_tmp):

@@ -199,3 +199,16 @@ def test_files_name_the_nodes_of_jobs_and_steps(user):
     assert user.read("out").split() == ["n[1,3]", "331"]
     user.write("hosts", "n1\nn2*x\n")
     assert "hosts, line 2: " in user.run("sbatch -F hosts job").stderr
+
+
+def test_an_srun_that_makes_a_job_keeps_its_files_on_its_own_host(user):
+    """The island cannot see the user's directory."""
+    user.write("in", "a\n")
+    both = "sh -c 'cat; echo b >&2'"
+    user(f"srun -p far -i in -o %j.%s.both {both}; cat *.0.both > both")
+    user(f"for n in 1 2; do srun -p far --open-mode=append -o out -e err {both} < in; done")
+    assert [user.read(name).split()[-2:] for name in ("both", "out")] == [["a", "b"], ["a", "a"]]
+    assert user.read("err").splitlines().count("b") == 2
+    done = user.run("srun -p far -o /proc/none/out true")
+    assert (done.returncode, "cannot open /proc/none" in done.stderr) == (1, True)
+    until(lambda: not user("squeue -h"))

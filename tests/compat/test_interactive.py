@@ -165,7 +165,7 @@ def test_srun_heeds_its_options_inside_and_outside_a_job(sh):
     assert sh("salloc srun --pty -D /usr pwd").split()[-1] == "/usr"
     assert sh("srun --export=ALL,WORD= printenv WORD", WORD="x") == "\n"
     assert sh("srun -O -n 40 echo x").split() == ["x"] * 40
-    assert "/nope: No such file" in sh.run("srun -i nope cat").stderr
+    assert "nope: No such file" in sh.run("srun -i nope cat").stderr
     assert (
         "Requested nodes are busy"
         in sh.run("salloc --exclusive env -u SLURM_JOB_ID srun -I true").stderr

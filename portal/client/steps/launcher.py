@@ -285,6 +285,8 @@ class _Launcher(Relay):
             self._exchange.on_note(host.place, note)
 
     def _on_exits(self, host: _Host, exits: list[Note]) -> None:
+        for number in (1, 2):  # What a task has printed comes before the news of its end.
+            host.session.write(number)
         self._outcome.on_exits(host.node, exits)
         if self._step["wait_seconds"] and self._stop_due_at == _NEVER:
             self._stop_due_at = time.monotonic() + self._step["wait_seconds"]

@@ -26,7 +26,8 @@ def run(call: Call) -> int:
     programs = srun_options.parse(call.arguments)
     first = programs[0]
     if call.resume:  # The first call has already printed any warnings.
-        return _wait_for_new_job(call, srun_options.with_variables(call, first, None))
+        options = srun_options.with_variables(call, first, None)
+        return _wait_for_new_job(call, options, is_heterogeneous=len(programs) > 1)
     call.handle_help(first, OPTIONS)
     if first.get("mpi") == "list":
         call.print("MPI plugin types are...", *(f"\t{name}" for name in srun_options.MPI_TYPES))
@@ -56,7 +57,7 @@ def _choose_job(call: Call, options: ParsedOptions) -> Attempt | None:
     """
     options.refuse_empty("jobid")
     variables = call.environment
-    job_id = options.get("jobid") or variables.get("SLURM_JOB_ID") or variables.get("SLURM_JOBID")
+    job_id = options.get("jobid") or variables.get("SLURM_JOB_ID")
     attempt = None
     if "jobid" not in options and "FAIRWAY_JOB_ATTEMPT" in variables:
         attempt = in_job.own_attempt(call)
@@ -103,6 +104,8 @@ def _submit_new_job(call: Call, programs: list[ParsedOptions]) -> int:
     for given in het_steps.with_propagated(programs):
         options = srun_options.with_variables(call, given, None)
         options = step_request.with_host_files(call, options)
+        if len(programs) == 1:
+            options = step_streams.without_local_files(options)
         complete.append(step_streams.with_full_paths(call, multi_prog.read(call, options)[0]))
     _warn_of_options(call, programs)
     first = complete[0]
@@ -155,14 +158,15 @@ def _words_of_step(call: Call, options: ParsedOptions, *, is_first: bool) -> lis
     return [*words, "--", *options.operands]
 
 
-def _wait_for_new_job(call: Call, options: ParsedOptions) -> int:
+def _wait_for_new_job(call: Call, options: ParsedOptions, *, is_heterogeneous: bool) -> int:
     def report(job: Job, news: str) -> None:
         if "quiet" not in options:
             call.print_error(f"srun: job {job.id} {news}")
 
-    def on_start(job: Job, attempt: Attempt) -> None:
+    def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
         if call.resume.endswith(interactive.WAITING):
             report(job, "has been allocated resources")
+        return {} if is_heterogeneous else step_streams.local_files(call, options, attempt)
 
     def on_wait(job: Job) -> None:
         report(job, "queued and waiting for resources")

@@ -13,7 +13,7 @@ from portal.commands.common import inherited_limits
 from portal.commands.common.call import Call
 from portal.commands.slurm import multi_prog, srun_options, step_binding, step_request, step_streams
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.core.jobspec import UNLIMITED_WALLTIME, JobSpec
+from scheduling.core.jobspec import UNLIMITED_WALLTIME
 from scheduling.core.states import State
 from scheduling.dialects import containers, hostlist, job_environment
 from scheduling.dialects.options import ParsedOptions
@@ -181,17 +181,6 @@ def _settings(call: Call, options: ParsedOptions, attempt: Attempt, task_count: 
         "broadcast_to": _broadcast_path(call, options, attempt, name),
         **{key.replace("-", "_"): script(key) for key in _SCRIPTS},
     }
-
-
-def _is_in_private_tmp(path: str, call: Call, spec: JobSpec) -> bool:
-    """Return whether a path lies in the job's own /tmp or /dev/shm, and not in a shared part.
-
-    nodes/agent/launch/private_tmp.py says which parts a job shares.
-    """
-    if not (entry := re.match(r"(/tmp|/dev/shm)/[^/]+", posixpath.normpath(path))):
-        return False
-    shared = (spec.workdir, spec.submit_dir, call.environment.get("FAIRWAY_JOB_TMPDIR", ""))
-    return not any(each == entry[1] or f"{each}/".startswith(f"{entry[0]}/") for each in shared)
 
 
 def _mpi_offer(options: ParsedOptions, task_count: int) -> str:
