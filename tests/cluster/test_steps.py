@@ -155,10 +155,10 @@ def test_files_and_programs_are_copied_to_each_node(user):
         sbcast data $TMPDIR/copy; echo $?
         sbcast -f /etc/hostname $TMPDIR/copy; echo $?
         sbcast nothing $TMPDIR/other; echo $?
-        cp /bin/readlink $TMPDIR/mine
-        srun --bcast=/dev/shm/ $TMPDIR/mine /proc/self/exe; srun rm /dev/shm/mine"""
+        cp /bin/readlink $TMPDIR/sent
+        srun --bcast=/dev/shm/ $TMPDIR/sent /proc/self/exe; srun rm /dev/shm/sent"""
     assert finish(user, "-N 2", script)[1] == [
-        *("640 2020-01-01", "640 2020-01-01", "17", "0", "1", "/dev/shm/mine", "/dev/shm/mine"),
+        *("640 2020-01-01", "640 2020-01-01", "17", "0", "1", "/dev/shm/sent", "/dev/shm/sent"),
     ]
 
 
