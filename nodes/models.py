@@ -92,6 +92,9 @@ class Node(models.Model):
     jobs_per_core = models.PositiveIntegerField(
         default=1, validators=[MinValueValidator(1)], help_text="Above 1, jobs share its cores."
     )
+    weight = models.PositiveIntegerField(
+        default=1, help_text="Of the nodes that suit a job, those of the lowest weight are used."
+    )
     features = models.JSONField(default=list, blank=True)
     resources = models.JSONField(
         default=dict, blank=True, help_text="This node's values for the site's own resources."

@@ -33,6 +33,7 @@ class SiteAdmin(SettingsAdmin):
     list_display = ("name", "flavour", "default_queue")
     for_superusers = (
         *("prolog", "epilog", "health_check", "fence", "checkpoint_directory"),
+        *("submit_filter", "submit_filter_time_limit_seconds"),
         *("private_tmp", "ssh_needs_job", "ssh_always_allowed", "keep_environment_days"),
         *("keep_events_days", "keep_samples_days", "keep_mail_days", "keep_audit_days"),
     )
@@ -46,6 +47,7 @@ class SiteAdmin(SettingsAdmin):
             ),
             "Scripts": ("prolog", "epilog", "health", "fence", "script"),
             "Failures and checkpoints": ("node_grace", "kill", "max_proc", "checkpoint"),
+            "Submit filter": ("submit_filter",),
             "Access to nodes": ("private_tmp", "ssh_"),
             "Retention": ("keep_",),
         }
@@ -152,6 +154,7 @@ class NodeAdmin(SettingsAdmin):
             {
                 "fields": (
                     *("processors", "cpus", "count_threads", "mem_bytes", "jobs_per_core"),
+                    "weight",
                     *("features", "resources"),
                 )
             },

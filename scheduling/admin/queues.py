@@ -65,18 +65,20 @@ class QueueAdmin(SettingsAdmin):
     inlines = (RouteInline,)
     actions = ("open", "close", "start", "stop")
     fieldsets = (
-        (None, {"fields": ("name", "enabled", "started")}),
+        (None, {"fields": ("name", "enabled", "started", "hidden")}),
         (
             "Limits",
             {
                 "fields": (
                     *("min_walltime_seconds", "max_walltime_seconds"),
                     *("default_walltime_seconds", "max_array_size"),
+                    *("default_mem_per_core_bytes", "max_mem_per_core_bytes"),
+                    "max_mem_per_node_bytes",
                 )
             },
         ),
-        ("Where its jobs run", {"fields": ("nodes", "placement")}),
-        ("Access", {"fields": ("users", "projects")}),
+        ("Where its jobs run", {"fields": ("nodes", "placement", "exclusive")}),
+        ("Access", {"fields": ("users", "projects", "unix_groups")}),
         (
             "Priority and preemption",
             {"fields": ("priority", "urgent", "preemption", "preemption_grace_seconds")},
@@ -120,6 +122,7 @@ class QueueAdmin(SettingsAdmin):
 
     def open_to(self, queue: Queue) -> str:
         names = [*map(str, queue.projects.all()), *map(str, queue.users.all())]
+        names += (f"@{name}" for name in queue.unix_groups)
         if len(names) > 5:
             return f"{', '.join(names[:5])} and {len(names) - 5} more"
         return ", ".join(names) or "all"

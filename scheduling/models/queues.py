@@ -33,6 +33,18 @@ def check_method(text: str) -> None:
         raise ValidationError(f"{text}: {error}.") from None
 
 
+def _memory_field(
+    label: str, text: str
+) -> "models.PositiveBigIntegerField[int | None, int | None]":
+    return models.PositiveBigIntegerField(
+        label, null=True, blank=True, validators=[MinValueValidator(1 << 20)], help_text=text
+    )
+
+
+def _is_group_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and bool(name.strip())
+
+
 class Queue(models.Model):
     """A set of nodes with limits and policies. A queue with routes only passes jobs to others."""
 
@@ -46,11 +58,27 @@ class Queue(models.Model):
     max_array_size = models.PositiveIntegerField(
         null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: the site's."
     )
+    default_mem_per_core_bytes = _memory_field(
+        "default memory for each core", "Empty: the site's default."
+    )
+    max_mem_per_core_bytes = _memory_field(
+        "most memory for each core", "A job that asks for more gets more cores."
+    )
+    max_mem_per_node_bytes = _memory_field(
+        "most memory on a node", "A job that asks for more is refused."
+    )
+    exclusive = models.BooleanField(default=False, help_text="Each job gets whole nodes.")
+    hidden = models.BooleanField(
+        default=False, help_text="It is left out of lists of queues, but can be used by its name."
+    )
+    unix_groups = models.JSONField(
+        "Unix groups", default=list, blank=True, help_text='Such as ["physics", "staff"].'
+    )
     users = models.ManyToManyField(
         settings.AUTH_USER_MODEL,
         blank=True,
         related_name="+",
-        help_text="With any users or projects chosen, only their jobs are taken.",
+        help_text="With any users, projects or Unix groups chosen, only their jobs are taken.",
     )
     projects = models.ManyToManyField(Project, blank=True, related_name="+")
     priority = models.IntegerField(default=0, help_text="Points added to its jobs' priority.")
@@ -97,6 +125,14 @@ class Queue(models.Model):
             raise ValidationError({"max_walltime_seconds": "It is zero, or below the minimum."})
         if default is not None and not max(minimum, 1) <= default <= (maximum or default):
             raise ValidationError({"default_walltime_seconds": "It is outside the queue's limits."})
+        most = min(
+            filter(None, (self.max_mem_per_core_bytes, self.max_mem_per_node_bytes)), default=0
+        )
+        if 0 < most < (self.default_mem_per_core_bytes or 0):
+            raise ValidationError({"default_mem_per_core_bytes": "It is above the queue's limit."})
+        names = self.unix_groups = self.unix_groups or []
+        if not (isinstance(names, list) and all(map(_is_group_name, names))):
+            raise ValidationError({"unix_groups": 'Give a list, such as ["physics", "staff"].'})
 
 
 class Route(models.Model):

@@ -21,6 +21,16 @@ def _is_account_or_group(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and bool(name.removeprefix("@").strip())
 
 
+def check_submit_filter(source: str) -> None:
+    """Validate a submit filter without running it. Migrations import this function by name."""
+    try:
+        names = compile(source, "submit_filter", "exec", dont_inherit=True).co_names
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise ValidationError(f"It is not valid Python: {error}.") from None
+    if "filter_job" not in names:
+        raise ValidationError("It must define or import the function filter_job(job).")
+
+
 def _retention_field(
     label: str, what: str, **options: Any
 ) -> "models.PositiveIntegerField[int | None, int | None]":
@@ -132,6 +142,17 @@ class Site(models.Model):
         blank=True,
         help_text="One that the controller runs to turn a silent node off, before its jobs rerun.",
     )
+    submit_filter = models.TextField(
+        blank=True,
+        validators=[check_submit_filter],
+        help_text="Python that defines filter_job(job), which may change or refuse each request.",
+    )
+    submit_filter_time_limit_seconds = models.PositiveBigIntegerField(
+        "submit filter time limit",
+        default=3,
+        validators=[MinValueValidator(1), MaxValueValidator(20)],
+        help_text="For one job. If it takes longer, that job is refused.",
+    )
     health_check_interval_seconds = models.PositiveBigIntegerField(
         "health check interval", default=300, validators=[MinValueValidator(1)]
     )
@@ -186,7 +207,13 @@ class Site(models.Model):
         return self.name
 
     def clean(self) -> None:
-        for name in ("prolog", "epilog", "health_check", "fence"):  # Browsers send CR LF.
+        for name in (
+            "prolog",
+            "epilog",
+            "health_check",
+            "fence",
+            "submit_filter",
+        ):  # Browsers send CR LF.
             setattr(self, name, getattr(self, name).replace("\r\n", "\n"))
         names = self.ssh_always_allowed = self.ssh_always_allowed or []
         if not (isinstance(names, list) and all(map(_is_account_or_group, names))):

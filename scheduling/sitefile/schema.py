@@ -106,6 +106,10 @@ class SiteTable(Table):
     epilog: str | None = None
     health_check: str | None = None
     fence: str | None = None
+    submit_filter: str | None = None
+    submit_filter_time_limit_seconds: Duration | None = Field(
+        None, alias="submit_filter_time_limit"
+    )
     health_check_interval_seconds: Duration | None = Field(None, alias="health_check_interval")
     script_time_limit_seconds: Duration | None = Field(None, alias="script_time_limit")
     checkpoint_directory: str | None = None
@@ -159,6 +163,7 @@ class NodeTable(Named):
     shared_files: bool | None = None
     submit_host: bool | None = None
     jobs_per_core: int | None = None
+    weight: int | None = None
     features: list[str] | None = None
     resources: dict[str, str | int | bool] | None = None
     require_cgroups: bool | None = None
@@ -183,6 +188,12 @@ class QueueTable(Named):
     users: list[str] | None = None
     projects: list[str] | None = None
     priority: int | None = None
+    unix_groups: list[str] | None = None
+    hidden: bool | None = None
+    exclusive: bool | None = None
+    default_mem_per_core_bytes: Size | None = Field(None, alias="default_mem_per_core")
+    max_mem_per_core_bytes: Size | None = Field(None, alias="max_mem_per_core")
+    max_mem_per_node_bytes: Size | None = Field(None, alias="max_mem_per_node")
     placement: Annotated[str, Keyword] | None = None
     urgent: bool | None = None
     preemption: Annotated[str, Keyword] | None = None
