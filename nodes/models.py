@@ -133,6 +133,10 @@ class Node(models.Model):
     offered_key = models.TextField(blank=True, editable=False)
     # The comment that the scheduler set when it last drained the node.
     last_fault = models.TextField(default="", db_default="", blank=True, editable=False)
+    # Its health check has drained it, and nothing else has asked for that since.
+    failed_check = models.BooleanField(default=False, db_default=False, editable=False)
+    # Empty unless it is to reboot. See scheduling/cluster/rebooting.py for the keys.
+    reboot = models.JSONField(default=dict, db_default={}, blank=True, editable=False)
 
     class Meta:
         ordering = ("name",)

@@ -32,7 +32,7 @@ class SiteAdmin(SettingsAdmin):
 
     list_display = ("name", "flavour", "default_queue")
     for_superusers = (
-        *("prolog", "epilog", "health_check", "fence", "checkpoint_directory"),
+        *("prolog", "epilog", "health_check", "fence", "reboot", "checkpoint_directory"),
         *("submit_filter", "submit_filter_time_limit_seconds"),
         *("private_tmp", "ssh_needs_job", "ssh_always_allowed", "keep_environment_days"),
         *("keep_events_days", "keep_samples_days", "keep_mail_days", "keep_audit_days"),
@@ -45,7 +45,7 @@ class SiteAdmin(SettingsAdmin):
             "Scheduling": (
                 *("max_array", "max_queued", "lead_", "backfill", "fair_share", "age_", "overload"),
             ),
-            "Scripts": ("prolog", "epilog", "health", "fence", "script"),
+            "Scripts": ("prolog", "epilog", "health", "fence", "reboot", "script"),
             "Failures and checkpoints": ("node_grace", "kill", "max_proc", "checkpoint"),
             "Submit filter": ("submit_filter",),
             "Access to nodes": ("private_tmp", "ssh_"),

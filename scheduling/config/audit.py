@@ -38,6 +38,7 @@ _AUDITED_MODELS: tuple[type[models.Model], ...] = (
 _IGNORED_FIELDS = {
     *("id", "key", "digest", "last_login", "used_at", "times", "request_json", "charged_until"),
     *("connected", "facts", "last_error", "last_fault", "offered_key"),  # Written by the scheduler.
+    "failed_check",
 }
 # Rows that are edited on another row's page, and so belong in that row's history too.
 _PARENT_FIELDS: dict[type[models.Model], tuple[str, ...]] = {

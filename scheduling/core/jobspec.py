@@ -79,6 +79,9 @@ class JobSpec:
     project: str = ""
     labels: dict[str, str] = field(default_factory=dict)  # account, comment, wckey: for display.
     priority: int = 0
+    # Only an admin sets these two: see lifecycle/overrides.py.
+    admin_points: int = 0  # Added to its priority.
+    walltime_is_granted: bool = False  # The walltime may be over any limit.
 
     # Size. Only one of the ways to state memory is in use, and likewise for GPUs.
     chunks: list[Chunk] = field(default_factory=lambda: [Chunk()])

@@ -65,6 +65,12 @@ class Reservation(models.Model):
         settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", editable=False
     )
     maintenance = models.BooleanField(default=False, help_text="Only admins' jobs may run in it.")
+    ignores_jobs = models.BooleanField(
+        "ignore running jobs",
+        default=False,
+        db_default=False,
+        help_text="Make it even if running jobs may last into it. They run on.",
+    )
     starts_at = models.DateTimeField()
     duration_seconds = models.PositiveBigIntegerField("duration")
     recurrence = models.CharField(

@@ -153,6 +153,16 @@ class Site(models.Model):
         validators=[MinValueValidator(1), MaxValueValidator(20)],
         help_text="For one job. If it takes longer, that job is refused.",
     )
+    reboot = models.TextField(
+        blank=True,
+        db_default="",
+        help_text="One that an idle node runs to reboot, when an admin has asked for that.",
+    )
+    health_check_resumes = models.BooleanField(
+        default=True,
+        db_default=True,
+        help_text="A node that its health check has drained is resumed when the check passes.",
+    )
     health_check_interval_seconds = models.PositiveBigIntegerField(
         "health check interval", default=300, validators=[MinValueValidator(1)]
     )

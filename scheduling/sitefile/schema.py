@@ -105,7 +105,9 @@ class SiteTable(Table):
     prolog: str | None = None
     epilog: str | None = None
     health_check: str | None = None
+    health_check_resumes: bool | None = None
     fence: str | None = None
+    reboot: str | None = None
     submit_filter: str | None = None
     submit_filter_time_limit_seconds: Duration | None = Field(
         None, alias="submit_filter_time_limit"
