@@ -13,7 +13,7 @@ from scheduling.config import validation
 GROUPS: dict[str, tuple[str | tuple[str, str], ...]] = {
     "Watch": (("Site overview", "/admin/overview/"), "Job", "Announcement", "LogEntry"),
     "Cluster": ("Node", "Queue", "Reservation", "ParallelEnvironment", "Resource"),
-    "Policy": ("Site", "Limit", ("Try before saving", "/admin/what-if/"), "Template"),
+    "Policy": ("Site", "Qos", "Limit", ("Try before saving", "/admin/what-if/"), "Template"),
     "Projects": ("Project", "Allocation", "AllocationRequest", "Charge"),
     "People": ("User", "Group", "Token", ("Import", "/admin/import/")),
     "Sign-on": ("Identity", "GroupRule", "AccessAttempt"),

@@ -21,7 +21,7 @@ from scheduling.config import validation
 from scheduling.config.change_checks import checked_change
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.db.locking import scheduler_lock
-from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource
+from scheduling.models import Limit, ParallelEnvironment, Project, Qos, Queue, Resource
 from scheduling.sitefile import applying, exporting, schema
 
 # For each section of a site file: its model, and the field that names an entry.
@@ -29,6 +29,7 @@ _SECTIONS: dict[str, tuple[type[models.Model], str]] = {
     "resources": (Resource, "name"),
     "nodes": (Node, "name"),
     "queues": (Queue, "name"),
+    "qos": (Qos, "name"),
     "parallel_environments": (ParallelEnvironment, "name"),
     "projects": (Project, "name"),
     "users": (User, "username"),

@@ -19,7 +19,9 @@ from scheduling.models import (
     Job,
     Limit,
     ParallelEnvironment,
+    Profile,
     Project,
+    Qos,
     Queue,
     Reservation,
     Resource,
@@ -105,7 +107,7 @@ def _reasons_from_settings(row: models.Model) -> Iterator[str]:
         listing = model.objects.filter(pk__in=model.objects.filter(**{field: row}))
         return listing.annotate(size=Count(field)).filter(size=1)
 
-    if isinstance(row, Queue | Project | User):
+    if isinstance(row, Queue | Qos | Project | User):
         limits = Limit.objects.filter(**{str(row._meta.model_name): row})
         yield from describe_each(limits, "The limit {} is about it. Delete or change that first.")
     if isinstance(row, Project | User):
@@ -114,12 +116,26 @@ def _reasons_from_settings(row: models.Model) -> Iterator[str]:
             listing_only_row(Queue, own).filter(**{other: None}),
             "The queue {} is open to it alone, and would be open to all. Change its access first.",
         )
+        yield from describe_each(
+            listing_only_row(Qos, own).filter(**{other: None}),
+            "The QOS {} is open to it alone, and would be open to all. Change its access first.",
+        )
+    if isinstance(row, Qos):
+        if Job.objects.filter(ended_at=None, qos=row.name).exists():
+            yield "Jobs that have not finished have it. Wait for them, or change them."
+        for model, whose in ((Site, "the site's"), (Project, "a project's"), (Profile, "a user's")):
+            if model._default_manager.filter(default_qos=row).exists():
+                yield f"It is {whose} default QOS. Choose another first."
     if isinstance(row, Queue):
         routes = Route.objects.filter(Q(queue=row) | Q(destination=row))
         yield from describe_each(routes, "There is a route from {}. Remove it first.")
         yield from describe_each(
             listing_only_row(ParallelEnvironment, "queues"),
             "The parallel environment {} is in it alone, and would be in all. Change that first.",
+        )
+        yield from describe_each(
+            listing_only_row(Qos, "queues"),
+            "The QOS {} is in it alone, and would be in all. Change that first.",
         )
         if Site.objects.filter(default_queue=row).exists():
             yield "It is the default queue. Choose another in the site settings first."

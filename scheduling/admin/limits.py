@@ -23,8 +23,8 @@ from scheduling.reservations.occupied import Occupied
 class LimitAdmin(SettingsAdmin):
     """Edits limits. The list has a column for each type of limit."""
 
-    list_display = ("name", "queue", "project", "user", "per", *Limit.CAPS)
-    list_select_related = ("queue", "project", "user")
+    list_display = ("name", "queue", "qos", "project", "user", "per", *Limit.CAPS)
+    list_select_related = ("queue", "qos", "project", "user")
     autocomplete_fields = ("project", "user")
 
 

@@ -81,7 +81,15 @@ class QueueAdmin(SettingsAdmin):
         ("Access", {"fields": ("users", "projects", "unix_groups")}),
         (
             "Priority and preemption",
-            {"fields": ("priority", "urgent", "preemption", "preemption_grace_seconds")},
+            {
+                "fields": (
+                    "priority",
+                    "urgent",
+                    "preemption_tier",
+                    "preemption",
+                    "preemption_grace_seconds",
+                )
+            },
         ),
         ("Checkpoints", {"fields": ("checkpoint", "checkpoint_interval_seconds")}),
     )

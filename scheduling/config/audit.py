@@ -33,7 +33,7 @@ _AUDITED_MODELS: tuple[type[models.Model], ...] = (
     *(tables.Site, Node, tables.Queue, tables.Route, tables.ParallelEnvironment, tables.Resource),
     *(tables.Limit, tables.Reservation, tables.Project, tables.Membership, tables.Allocation),
     *(tables.Template, tables.Announcement, User, Group, tables.Profile, tables.Token),
-    tables.AllocationRequest,
+    *(tables.AllocationRequest, tables.Qos),
 )
 _IGNORED_FIELDS = {
     *("id", "key", "digest", "last_login", "used_at", "times", "request_json", "charged_until"),

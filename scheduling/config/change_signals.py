@@ -14,6 +14,7 @@ from scheduling.models import (
     Membership,
     ParallelEnvironment,
     Project,
+    Qos,
     Queue,
     Reservation,
     Resource,
@@ -24,6 +25,7 @@ from scheduling.models import (
 PARTS: dict[type[Model], Part] = {
     Site: Part.SITE,
     Queue: Part.QUEUES,
+    Qos: Part.QUEUES,
     Route: Part.QUEUES,
     ParallelEnvironment: Part.QUEUES,
     Node: Part.NODES,

@@ -22,7 +22,7 @@ class Part(StrEnum):
     MEMBERS = "members"
     RESERVATIONS = "reservations"
     SITE = "site"
-    QUEUES = "queues"  # With their routes and parallel environments.
+    QUEUES = "queues"  # With their routes, the parallel environments and the QOS.
     LIMITS = "limits"
     PROJECTS = "projects"  # Anything but a name.
     USERS = "users"  # Likewise.

@@ -25,6 +25,9 @@ class WaitReason(enum.StrEnum):
     JOB_LIMIT = "job_limit"
     CORE_LIMIT = "core_limit"
     GPU_LIMIT = "gpu_limit"
+    MEMORY_LIMIT = "memory_limit"
+    NODE_LIMIT = "node_limit"
+    RESOURCE_LIMIT = "resource_limit"
     ALLOCATION = "allocation"
     NOT_A_MEMBER = "membership"
 
@@ -55,9 +58,15 @@ WITHOUT_ESTIMATE = frozenset(
 )
 
 
+def limit_code(reason: WaitReason, per: str, *, is_of_qos: bool) -> str:
+    """Return the code for a wait at a limit, such as `core_limit` or `qos_user_core_limit`."""
+    words = ["qos" if is_of_qos else "", per if is_of_qos or per == "job" else "", reason]
+    return "_".join(filter(None, words))
+
+
 class Reason(NamedTuple):
     """Why a task is in its state, as a code for programs and a sentence for users."""
 
-    code: str  # A `WaitReason` while the task waits, and otherwise the task's `cause`.
+    code: str  # A `WaitReason` or `limit_code` while the task waits, and otherwise its `cause`.
     text: str
     until: str = ""  # What someone must do first, if no other job's end would let it start.

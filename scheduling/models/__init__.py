@@ -10,6 +10,7 @@ from scheduling.models.limits import Limit, Reservation
 from scheduling.models.messages import ForecastCache, Inbox, Mail
 from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.projects import Allocation, Membership, Project
+from scheduling.models.qos import Qos
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
 from scheduling.models.reports import Capacity, DailyRollup, Replay, RollupCursor
 from scheduling.models.requests import AllocationNotice, AllocationRequest
@@ -44,6 +45,7 @@ __all__ = [
     "Preferences",
     "Profile",
     "Project",
+    "Qos",
     "Queue",
     "Replay",
     "Reservation",

@@ -77,6 +77,7 @@ class Job(models.Model):
     # Copied from the spec, for lists and searches.
     name = models.CharField(max_length=255)
     dialect = models.CharField(max_length=8)
+    qos = models.CharField("QOS", max_length=64, blank=True, default="", db_default="")
     array = models.TextField(blank=True)
     array_limit = models.PositiveIntegerField(null=True)
     task_count = models.PositiveIntegerField()
@@ -123,7 +124,7 @@ class Job(models.Model):
     ageing_since = models.DateTimeField(null=True, help_text="Empty while it could not start.")
 
     # Why the planner has not started its queued tasks.
-    wait_code = models.CharField(max_length=16, blank=True)
+    wait_code = models.CharField(max_length=32, blank=True)
     wait_reason = models.TextField(blank=True)
 
     live_tasks: list["Task"]  # Its unfinished tasks, once lifecycle.loading has read them.

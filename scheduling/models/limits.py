@@ -6,19 +6,24 @@ from django.db import models
 from django.utils import timezone
 
 from nodes.models import plain_name
+from scheduling.core import limit_types
 from scheduling.core.limit_types import LIMIT_TYPES, LimitType
 from scheduling.core.size import Size
 from scheduling.models.projects import Project
+from scheduling.models.qos import Qos
 from scheduling.models.queues import Queue
 
 
 class Limit(models.Model):
-    """Caps on the jobs that match a queue, a project and a user. An empty field matches all."""
+    """Caps on the jobs that match a queue, QOS, project and user. An empty field matches all."""
 
     CAPS = tuple(limit_type.name for limit_type in LIMIT_TYPES)
 
     name = models.CharField(max_length=64, unique=True, validators=[plain_name])
     queue = models.ForeignKey(Queue, models.CASCADE, null=True, blank=True, related_name="+")
+    qos = models.ForeignKey(
+        Qos, models.CASCADE, null=True, blank=True, related_name="+", verbose_name="QOS"
+    )
     project = models.ForeignKey(Project, models.CASCADE, null=True, blank=True, related_name="+")
     user = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.CASCADE, null=True, blank=True, related_name="+"
@@ -26,12 +31,21 @@ class Limit(models.Model):
     per = models.CharField(
         max_length=8,
         blank=True,
-        choices=[("user", "each user"), ("project", "each project")],
+        choices=[("user", "each user"), ("project", "each project"), ("job", "each job")],
         help_text="Empty: all the matching jobs count together.",
     )
     running_jobs = models.PositiveIntegerField(null=True, blank=True, help_text="Each task counts.")
     cores = models.PositiveIntegerField(null=True, blank=True)
     gpus = models.PositiveIntegerField("GPUs", null=True, blank=True)
+    mem_bytes = models.PositiveBigIntegerField("memory", null=True, blank=True)
+    nodes = models.PositiveIntegerField(
+        null=True, blank=True, help_text="A node counts once for each job on it."
+    )
+    resources = models.JSONField(
+        default=dict,
+        blank=True,
+        help_text='Types of GPU and site resources, such as {"gpu:a100": 2, "ansys": 4}.',
+    )
     queued_jobs = models.PositiveIntegerField(
         null=True, blank=True, help_text="Queued or held. An array counts once."
     )
@@ -49,11 +63,20 @@ class Limit(models.Model):
     def caps(self) -> dict[LimitType, int]:
         """The caps that are set."""
         values = ((limit_type, getattr(self, limit_type.name)) for limit_type in LIMIT_TYPES)
-        return {limit_type: cap for limit_type, cap in values if cap is not None}
+        caps = {limit_type: cap for limit_type, cap in values if cap is not None}
+        return caps | limit_types.parse_resource_caps(self.resources)
 
     def clean(self) -> None:
-        if not self.caps:
-            raise ValidationError(f"Give one of {', '.join(self.CAPS)} at least.")
+        self.resources = self.resources or {}
+        try:
+            caps = self.caps
+        except ValueError as error:
+            raise ValidationError({"resources": f"{error}."}) from None
+        if not caps:
+            names = ", ".join(self.CAPS).replace("_bytes", "")
+            raise ValidationError(f"Give one of {names} or resources at least.")
+        if self.per == "job" and any(each.counts_jobs for each in caps):
+            raise ValidationError({"per": "A limit for each job caps resources, and not jobs."})
 
 
 class Reservation(models.Model):

@@ -31,6 +31,15 @@ class Profile(models.Model):
         db_index=True,
         validators=[RegexValidator(r"\A\w[\w.@-]*\$?\Z", "This is not a Unix account's name.")],
     )
+    default_qos = models.ForeignKey(
+        "Qos",
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="+",
+        verbose_name="default QOS",
+        help_text="Empty: that of the job's project, or the site's.",
+    )
 
     def __str__(self) -> str:
         return f"{self.user} runs as {self.account}"

@@ -16,6 +16,15 @@ class Project(models.Model):
     description = models.CharField(max_length=300, blank=True)
     shares = models.PositiveIntegerField(default=1, help_text="Its weight in fair share.")
     open = models.BooleanField(default=False, help_text="Any user may charge jobs to it.")
+    default_qos = models.ForeignKey(
+        "Qos",
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="+",
+        verbose_name="default QOS",
+        help_text="Empty: the site's.",
+    )
 
     class Meta:
         ordering = ("name",)

@@ -17,12 +17,14 @@ from collections.abc import Collection, Mapping
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.core.validators import MinValueValidator, RegexValidator
+from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
 from django.db import models
 
 from nodes.models import Node, plain_name
 from scheduling.dialects import checkpointing
 from scheduling.models.projects import Project
+
+MAX_PREEMPTION_TIER = 100
 
 
 def check_method(text: str) -> None:
@@ -87,12 +89,17 @@ class Queue(models.Model):
         default="pack",
         choices=[("pack", "pack: the fullest node"), ("spread", "spread: the least loaded node")],
     )
-    urgent = models.BooleanField(default=False, help_text="Its jobs go first, and preempt others.")
+    urgent = models.BooleanField(default=False, help_text="The same as preemption tier 1.")
+    preemption_tier = models.PositiveSmallIntegerField(
+        default=0,
+        validators=[MaxValueValidator(MAX_PREEMPTION_TIER)],
+        help_text="Its jobs go before those of lower tiers, and preempt them.",
+    )
     preemption = models.CharField(
         max_length=8,
         blank=True,
         choices=[(how, how) for how in ("suspend", "requeue", "cancel")],
-        help_text="How its jobs give way to urgent jobs and reservations. Empty: they do not.",
+        help_text="How its jobs give way to higher tiers and reservations. Empty: they do not.",
     )
     preemption_grace_seconds = models.PositiveBigIntegerField(
         "preemption grace", default=0, help_text="The notice that they get."
@@ -115,12 +122,15 @@ class Queue(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def tier(self) -> int:
+        """Its tier of preemption, whichever of the two settings gives it."""
+        return self.preemption_tier or int(self.urgent)
+
     def clean(self) -> None:
         minimum = self.min_walltime_seconds or 0
         maximum = self.max_walltime_seconds
         default = self.default_walltime_seconds
-        if self.urgent and self.preemption:
-            raise ValidationError({"preemption": "An urgent queue's jobs are never preempted."})
         if maximum is not None and maximum < max(minimum, 1):
             raise ValidationError({"max_walltime_seconds": "It is zero, or below the minimum."})
         if default is not None and not max(minimum, 1) <= default <= (maximum or default):

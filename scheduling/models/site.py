@@ -63,6 +63,15 @@ class Site(models.Model):
     default_queue = models.ForeignKey(
         "Queue", models.PROTECT, null=True, blank=True, help_text="Empty: the oldest queue."
     )
+    default_qos = models.ForeignKey(
+        "Qos",
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="+",
+        verbose_name="default QOS",
+        help_text="Empty: a job need not have one.",
+    )
     default_ncpus = models.PositiveIntegerField(
         "default cores", default=1, validators=[MinValueValidator(1)], help_text="For each chunk."
     )

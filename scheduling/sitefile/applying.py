@@ -29,6 +29,7 @@ from scheduling.models import (
     ParallelEnvironment,
     Profile,
     Project,
+    Qos,
     Queue,
     Resource,
     Route,
@@ -45,6 +46,7 @@ _INDEPENDENT_PARTS = {Part.NODES, Part.MEMBERS, Part.RESERVATIONS, Part.USERS}
 # The fields that identify a row of each model. A model comes after those that it refers to.
 _KEY_FIELDS: dict[type[models.Model], tuple[str, ...]] = {
     Resource: ("name",),
+    Qos: ("name",),
     Node: ("name",),
     User: ("username",),
     Profile: ("user",),
@@ -56,6 +58,7 @@ _KEY_FIELDS: dict[type[models.Model], tuple[str, ...]] = {
     Limit: ("name",),
     Site: (),
 }
+_QOS_LINKS = ("users", "projects", "queues")
 _QUEUE_LINKS = ("nodes", "users", "projects")
 
 
@@ -130,6 +133,9 @@ class _Differences:
         self._tables: dict[type[models.Model], StagedRows[Any]] = {}
         self._links: list[_Links] = []
         self._routes: list[tuple[Queue, list[Queue]]] = []
+        for qos in file.qos:
+            with _locating_errors("qos", qos):
+                self._rows(Qos).put(qos.name, **qos.given(*_QOS_LINKS))
         for resource in file.resources:
             with _locating_errors("resources", resource):
                 self._rows(Resource).put(resource.name, **resource.given())
@@ -143,6 +149,9 @@ class _Differences:
             with _locating_errors("projects", project):
                 self._put_project(project)
         self._put_queues(file.queues)
+        for qos in file.qos:
+            with _locating_errors("qos", qos):
+                self._put_qos_links(qos)
         for environment in file.parallel_environments:
             with _locating_errors("parallel_environments", environment):
                 self._put_parallel_environment(environment)
@@ -175,6 +184,11 @@ class _Differences:
         user = self._rows(User).put(entry.name, **values)
         if entry.account or (is_new and entry.account is None):
             self._rows(Profile).put(user, account=entry.account or entry.name)
+        if default := self._default_qos(entry):
+            if self._rows(Profile).get(user):
+                self._rows(Profile).put(user, **default)
+            elif entry.default_qos:
+                raise ValueError("a user with no Unix account can have no default_qos")
         return user
 
     def _put_project(self, entry: schema.ProjectTable) -> None:
@@ -186,6 +200,7 @@ class _Differences:
         }
         member_keys = ("leads", "members", "member_shares", "member_cores", "member_core_hours")
         project_values = entry.given("core_hours", "allocations", *member_keys)
+        project_values |= self._default_qos(entry)
         project = self._rows(Project).put(entry.name, **project_values)
         allocations = entry.allocations
         if entry.core_hours is not None:
@@ -249,6 +264,21 @@ class _Differences:
         if is_put_twice or stored != {other.pk for other in others}:
             self._links.append(_Links(row, field, others))
 
+    def _put_qos_links(self, entry: schema.QosTable) -> None:
+        [row] = self._rows(Qos).named([entry.name])
+        for field, model in zip(_QOS_LINKS, (User, Project, Queue), strict=True):
+            if (names := getattr(entry, field)) is not None:
+                self._put_links(row, field, self._rows(model).named(names))
+
+    def _default_qos(
+        self, entry: schema.SiteTable | schema.ProjectTable | schema.UserTable
+    ) -> dict[str, Qos | None]:
+        """Return the field's value, if the table gives one. An empty name takes it away."""
+        if "default_qos" not in entry.model_fields_set:
+            return {}
+        name = entry.default_qos
+        return {"default_qos": self._rows(Qos).named([name])[0] if name else None}
+
     def _put_parallel_environment(self, entry: schema.EnvironmentTable) -> None:
         row = self._rows(ParallelEnvironment).put(entry.name, **entry.given("queues"))
         if entry.queues is not None:
@@ -256,7 +286,7 @@ class _Differences:
 
     def _put_limit(self, entry: schema.LimitTable) -> None:
         values = entry.given()
-        for key, model in {"queue": Queue, "project": Project, "user": User}.items():
+        for key, model in {"queue": Queue, "qos": Qos, "project": Project, "user": User}.items():
             if key in values:
                 values[key] = self._rows(model).named([values[key]])[0] if values[key] else None
         self._rows(Limit).put(entry.name, **values)
@@ -265,7 +295,7 @@ class _Differences:
         with _locating_errors("defaults", file.defaults):
             self._rows(Site).put(**file.defaults.given())
         with _locating_errors("site", file.site):
-            settings = file.site.given()
+            settings = file.site.given() | self._default_qos(file.site)
             if file.site.default_queue is not None:
                 [settings["default_queue"]] = self._rows(Queue).named([file.site.default_queue])
             self._rows(Site).put(**settings)

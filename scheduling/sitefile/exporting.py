@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from nodes.models import Node
-from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource, Route, Site
+from scheduling.models import Limit, ParallelEnvironment, Project, Qos, Queue, Resource, Route, Site
 from scheduling.sitefile import schema
 
 AnyTable = TypeVar("AnyTable", bound=schema.Table)
@@ -34,6 +34,7 @@ def sections() -> dict[str, Any]:
             schema.SiteTable,
             site,
             default_queue=site.default_queue and str(site.default_queue),
+            default_qos=str(site.default_qos or ""),
             # Leaving this key out would bring back its default.
             keep_environment_days=site.keep_environment_days or "forever",
         ),
@@ -51,6 +52,14 @@ def sections() -> dict[str, Any]:
             )
             for row in Queue.objects.prefetch_related("nodes")
         ],
+        qos=[
+            _to_table(
+                schema.QosTable,
+                row,
+                **{key: _names(getattr(row, key)) for key in ("users", "projects", "queues")},
+            )
+            for row in Qos.objects.all()
+        ],
         parallel_environments=[
             _to_table(schema.EnvironmentTable, row, queues=_names(row.queues))
             for row in ParallelEnvironment.objects.prefetch_related("queues")
@@ -61,7 +70,7 @@ def sections() -> dict[str, Any]:
             _to_table(
                 schema.LimitTable,
                 row,
-                **{k: str(getattr(row, k) or "") for k in ("queue", "project", "user")},
+                **{k: str(getattr(row, k) or "") for k in ("queue", "qos", "project", "user")},
             )
             for row in Limit.objects.all()
         ],
@@ -115,6 +124,7 @@ def _project_table(project: Project) -> schema.ProjectTable:
     return _to_table(
         schema.ProjectTable,
         project,
+        default_qos=str(project.default_qos or ""),
         core_hours=simple[0].core_hours if simple else None,
         allocations=[_to_table(schema.AllocationTable, a) for a in allocations if a not in simple],
         leads=[m.user.username for m in memberships if m.lead],
@@ -130,6 +140,8 @@ def _project_table(project: Project) -> schema.ProjectTable:
 def _user_table(user: User) -> schema.UserTable:
     entry = _to_table(schema.UserTable, user, name=user.username)
     entry.account = user.profile.account if hasattr(user, "profile") else ""
+    if hasattr(user, "profile") and user.profile.default_qos:
+        entry.default_qos = user.profile.default_qos.name
     entry.admin = True if user.is_superuser else None
     entry.active = None if user.is_active else False
     return entry

@@ -90,6 +90,7 @@ class SiteTable(Table):
     name: str | None = None
     flavour: Annotated[Literal["pbs", "sge"], Keyword] | None = None
     default_queue: str | None = None
+    default_qos: str | None = None
     backfill_depth: int | None = None
     fair_share_points: int | None = None
     age_points: int | None = None
@@ -198,12 +199,29 @@ class QueueTable(Named):
     max_mem_per_node_bytes: Size | None = Field(None, alias="max_mem_per_node")
     placement: Annotated[str, Keyword] | None = None
     urgent: bool | None = None
+    preemption_tier: int | None = None
     preemption: Annotated[str, Keyword] | None = None
     preemption_grace_seconds: Duration | None = Field(None, alias="preemption_grace")
     checkpoint: str | None = None
     checkpoint_interval_seconds: Duration | None = Field(None, alias="checkpoint_interval")
     enabled: bool | None = None
     started: bool | None = None
+
+
+class QosTable(Named):
+    """A quality of service."""
+
+    description: str | None = None
+    priority: int | None = None
+    max_walltime_seconds: Duration | None = Field(None, alias="max_walltime")
+    overrides_queue_walltime: bool | None = None
+    charge_factor: float | None = None
+    users: list[str] | None = None
+    projects: list[str] | None = None
+    queues: list[str] | None = None
+    preemption_tier: int | None = None
+    preemption: Annotated[str, Keyword] | None = None
+    preemption_grace_seconds: Duration | None = Field(None, alias="preemption_grace")
 
 
 class EnvironmentTable(Named):
@@ -228,6 +246,7 @@ class ProjectTable(Named):
     description: str | None = None
     shares: int | None = None
     open: bool | None = None
+    default_qos: str | None = None
     core_hours: int | None = None
     allocations: list[AllocationTable] = []
     leads: list[str] = []
@@ -244,18 +263,23 @@ class UserTable(Named):
     account: str | None = None
     admin: bool | None = None
     active: bool | None = None
+    default_qos: str | None = None
 
 
 class LimitTable(Named):
-    """A limit on the jobs of a queue, a project or a user."""
+    """A limit on the jobs of a queue, a QOS, a project or a user."""
 
     queue: str | None = None
+    qos: str | None = None
     project: str | None = None
     user: str | None = None
     per: Annotated[str, Keyword] | None = None
     running_jobs: int | None = None
     cores: int | None = None
     gpus: int | None = None
+    mem_bytes: Size | None = Field(None, alias="mem")
+    nodes: int | None = None
+    resources: dict[str, int | str] | None = None
     queued_jobs: int | None = None
     queued_tasks: int | None = None
 
@@ -268,6 +292,7 @@ class SiteFile(Table):
     resources: list[ResourceTable] = []
     nodes: list[NodeTable] = []
     queues: list[QueueTable] = []
+    qos: list[QosTable] = []
     parallel_environments: list[EnvironmentTable] = []
     projects: list[ProjectTable] = []
     users: list[UserTable] = []
