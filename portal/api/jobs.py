@@ -98,7 +98,7 @@ class EstimateView(APIView):
         config = cluster_config.current()
         fields = validated(NewJobSerializer(data=request.data))
         submission = job_request.to_submission(job_request.JobRequest(**fields), config)
-        admitted = admit(submission, user, config)
+        admitted = admit(submission, user, config, purpose="preview")
         reason, expected = dry_run.estimate_start(submission, admitted, user, config)
         where = {"queue": admitted.queue.name, "project": admitted.project.name}
         return Response(

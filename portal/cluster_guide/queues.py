@@ -101,7 +101,8 @@ def projects_by_open_queue(user: User, config: ClusterConfig) -> dict[str, list[
     own_projects: list[Project | None] = [*chargeable_projects(user, config)] or [None]
     accepted = {
         name: [p for p in own_projects if reachable_queues(name, user, p, config)]
-        for name in config.queues
+        for name, queue in config.queues.items()
+        if not queue.hidden
     }
     return {name: projects for name, projects in accepted.items() if projects}
 
@@ -112,7 +113,7 @@ def _queue_size(queue: str, config: ClusterConfig) -> QueueSize:
     cores = [host.cores for host in hosts if host.capacity[CPUS] < UNLIMITED]
     memory = [host.capacity[MEM] for host in hosts if host.capacity[MEM] < UNLIMITED]
     spec = JobSpec("slurm")
-    fill_defaults(spec, config.one_of_each_size(queue), config)
+    fill_defaults(spec, config.one_of_each_size(queue), config, config.queues[queue])
     return QueueSize(
         nodes=len(hosts),
         cores=sum(cores) or None,

@@ -89,9 +89,8 @@ def _admitted_script(
     """Write a script with these fields, or raise `RequestError` if the site would refuse it."""
     draft = Draft(STARTER_SCRIPT, config, dialect)
     draft.change(fields)
-    job = admit(
-        job_request.to_submission(job_request.JobRequest(draft.script), config), user, config
-    )
+    submission = job_request.to_submission(job_request.JobRequest(draft.script), config)
+    job = admit(submission, user, config, purpose="preview")
     for scope in config.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
         if 0 in (scope.rule.caps.get(QUEUED_JOBS), scope.rule.caps.get(QUEUED_TASKS)):
             raise RequestError(ErrorCode.LIMIT, f"no job may be queued {scope}")

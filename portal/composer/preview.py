@@ -52,7 +52,7 @@ class Preview:
 def preview(submission: Submission, user: User, config: ClusterConfig) -> Preview:
     """Preview a submission. It is refused for the same reasons as a real one."""
     account_of(user)
-    admitted = admit(submission, user, config)
+    admitted = admit(submission, user, config, purpose="preview")
     spec = admitted.spec
     project = admitted.project.name
     warnings = list(submission.warnings)

@@ -121,6 +121,7 @@ def to_host(node: Node, rules: Mapping[str, ResourceRule]) -> Host:
         attributes=attributes,
         swap_bytes=node.facts.get("swap_total", UNLIMITED),
         jobs_per_core=node.jobs_per_core,
+        weight=node.weight,
         facts={
             "kernel": node.facts.get("kernel", "").lower(),
             "criu": bool(node.facts.get("criu")),

@@ -32,6 +32,7 @@ class ErrorCode(enum.Enum):
     GPUS = enum.auto()
     WALLTIME = enum.auto()
     LIMIT = enum.auto()
+    FILTER = enum.auto()
     RESERVATION = enum.auto()
     TIME = enum.auto()
     NEVER_FITS = enum.auto()

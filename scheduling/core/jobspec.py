@@ -108,6 +108,7 @@ class JobSpec:
     place: Literal["", "free", "pack", "scatter"] = ""
     place_group: str = ""  # `host`, or a resource that must have one value on all the nodes.
     exclusive: bool = False
+    exclusive_by_queue: bool = False  # It did not ask for that, and loses it with the queue.
     min_nodes: int = 1
     max_nodes: int | None = None
     chunks_per_node: int | None = None

@@ -20,7 +20,7 @@ from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerp
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.core.name_patterns import WILDCARD
 from scheduling.dialects import checkpointing, hostlist
-from scheduling.lifecycle import feasibility, het_admission, unix_groups
+from scheduling.lifecycle import feasibility, het_admission, queue_terms, submit_filter, unix_groups
 from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
@@ -65,13 +65,22 @@ class Routed(NamedTuple):
 
 
 def admit(
-    submission: Submission, owner: User, config: ClusterConfig, *, is_new: bool = True
+    submission: Submission,
+    owner: User,
+    config: ClusterConfig,
+    *,
+    is_new: bool = True,
+    purpose: submit_filter.Purpose | None = "submit",
 ) -> Admitted:
     """Accept a submission and add to its warnings, or raise `RequestError`.
 
     `is_new` is false for a job that is in its queue already. Such a job may stay in a queue that
     has been closed, or whose limit on the size of arrays has been lowered.
+
+    The site's filter is told the `purpose`. With none, it has passed the request already.
     """
+    if purpose:
+        submit_filter.apply(submission, owner, config.site, purpose)
     if not submission.later_components:
         return _admit_one(submission, owner, config, is_new)
     het_admission.prepare(submission)
@@ -110,6 +119,7 @@ def _admit_one(
     spec.project = project.name
     queue = config.queues[spec.queues[0].partition("@")[0]]
     submission.warnings += _rerun_warnings(spec, config)
+    submission.warnings += queue_terms.warnings(submission.spec, spec, queue, config.site)
     if checkpointing.is_requested(spec):
         submission.warnings += _checkpoint_warnings(spec, submission.script, queue, config)
     return Admitted(spec, queue, project, nodes)
@@ -216,7 +226,7 @@ def route(
                     _check_queue(spec, config.queues[name], config, is_new, is_destination=False)
                 _check_access(destination, owner, project, config)
                 _check_queue(spec, config.queues[destination], config, is_new, is_destination=True)
-                fill_defaults(spec, config.one_of_each_size(destination), config)
+                _size_for_queue(spec, destination, first, config)
                 nodes = _check_fit(spec, Owner(owner.username, project.name), config)
             except RequestError as error:
                 errors.append(error)
@@ -230,6 +240,19 @@ def route(
         raise _combine_errors(errors)
     first.spec.queues = list(dict.fromkeys(admitting_queues))
     return first
+
+
+def _size_for_queue(spec: JobSpec, name: str, first: Routed | None, config: ClusterConfig) -> None:
+    """Give a request the queue's defaults and terms. It has one size in all of its queues."""
+    fill_defaults(spec, config.one_of_each_size(name), config, config.queues[name])
+    cpus = spec.total_cpus
+    queue_terms.apply(spec, config.queues[name])
+    if first and (spec.total_cpus != cpus or _node_terms(spec) != _node_terms(first.spec)):
+        raise RequestError(ErrorCode.NEVER_FITS, f"the queue {name} would change the job's size")
+
+
+def _node_terms(spec: JobSpec) -> tuple[object, ...]:
+    return spec.exclusive, spec.chunks_per_node, spec.mem_per_node_bytes == 0
 
 
 def _combine_errors(errors: list[RequestError]) -> RequestError:
@@ -334,9 +357,11 @@ def _check_fit(spec: JobSpec, owner: Owner, config: ClusterConfig) -> str:
 
 
 def has_access(queue: str, user: User, project: Project | None, config: ClusterConfig) -> bool:
-    """Return whether the queue is open to everyone, or lists the user or the project."""
+    """Return whether the queue is open to everyone, or to the user, a group or the project."""
     users, projects = config.access_lists[queue]
-    return not (users or projects) or user in users or project in projects
+    groups = config.queues[queue].unix_groups
+    is_listed = user in users or project in projects or unix_groups.is_in_any(user, groups)
+    return is_listed or not (users or projects or groups)
 
 
 def _check_access(queue: str, owner: User, project: Project, config: ClusterConfig) -> None:

@@ -23,7 +23,12 @@ def default_walltime(queue: Queue, config: ClusterConfig, is_destination: bool) 
 
 
 def fill_defaults(
-    spec: JobSpec, hosts: list[Host], config: ClusterConfig, *, for_many_jobs: bool = False
+    spec: JobSpec,
+    hosts: list[Host],
+    config: ClusterConfig,
+    queue: Queue | None = None,
+    *,
+    for_many_jobs: bool = False,
 ) -> None:
     """Give the request the cores and memory that it leaves open, to suit these nodes.
 
@@ -43,6 +48,8 @@ def fill_defaults(
     for chunk in spec.chunks:
         proportional = mem_per_core * (chunk.ncpus or 1) // spec.cpus_per_core
         default = config.site.default_mem_bytes or proportional
+        if queue:
+            default = _default_in_queue(default, chunk.ncpus or 1, queue)
         if for_many_jobs:
             default = max(default, proportional)
         chunk.mem_bytes = chunk.mem_bytes or default
@@ -50,6 +57,12 @@ def fill_defaults(
     mem_free = max(spec.minimums.get(name, 0) for name in ("mem_free", "virtual_free"))
     if spec.mem_is_default and mem_free > spec.total_mem_bytes:
         spec.mem_per_node_bytes = mem_free - spec.total_mem_bytes
+
+
+def _default_in_queue(usual_bytes: int, cpus: int, queue: Queue) -> int:
+    """Return a chunk's default memory, which by itself never costs it more cores."""
+    own = (queue.default_mem_per_core_bytes or 0) * cpus or usual_bytes
+    return min(own, (queue.max_mem_per_core_bytes or own) * cpus)
 
 
 def _cpus_per_core(spec: JobSpec, hosts: list[Host], config: ClusterConfig) -> int:

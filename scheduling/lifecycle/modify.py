@@ -169,7 +169,9 @@ def _admit_edit(
     if job.het_size:
         _check_component(job, edited)
     is_new_to_queue = edited.spec.queues != old_spec.queues
-    admitted = admit(edited, actor.as_owner_of(job), config, is_new=is_new_to_queue)
+    admitted = admit(
+        edited, actor.as_owner_of(job), config, purpose="alter", is_new=is_new_to_queue
+    )
     if job.het_size and not job.attempts.filter(ended_at=None).exists():
         others = Job.objects.filter(id__in=job.component_ids).exclude(id=job.id)
         specs = [admitted.spec, *(other.spec for other in others)]

@@ -63,7 +63,7 @@ def _refusal_of_request(changes: JobChangeSet, job: Job) -> RequestError | None:
         if job.spec_error:
             raise RequestError(ErrorCode.STATE, "its request cannot be read")
         submission = Submission(job.spec.copy(), origin)
-        result = admit(submission, changes.actor.as_owner_of(job), changes.config)
+        result = admit(submission, changes.actor.as_owner_of(job), changes.config, purpose=None)
     except RequestError as error:
         return error
     if result.spec.queues != job.spec.queues:

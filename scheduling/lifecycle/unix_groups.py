@@ -1,4 +1,4 @@
-"""Checking the Unix group that a job asks for at submission. The node checks it again."""
+"""Checking Unix groups: a queue's, and the one that a job asks for, which its node checks again."""
 
 from django.contrib.auth.models import User
 
@@ -35,3 +35,14 @@ def _may_be_member(owner: User, group: str) -> bool:
         return accounts.find(owner.profile.account).member_gid(group) is not None
     except accounts.AccountError:
         return True
+
+
+def is_in_any(user: User, groups: list[str]) -> bool:
+    """Return whether this host knows the user's account to be in one of these groups."""
+    if not (groups and hasattr(user, "profile")):
+        return False
+    try:
+        account = accounts.find(user.profile.account)
+    except accounts.AccountError:
+        return False
+    return any(account.member_gid(group) is not None for group in groups)

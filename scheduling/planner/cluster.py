@@ -28,6 +28,7 @@ UNLIMITED = 2**62
 WEEK = 7 * 86400
 INFINITE_SECONDS = 10**10  # How long a job with no walltime is taken to run.
 MAX_CACHE_ENTRIES = 20_000
+MAX_WEIGHT_LEVELS = 32  # Placement may try each, so with more weights, neighbours count as equal.
 # The settings on which `Cluster.cache` depends, and the other values that depend on no more.
 _MATCHED_SETTINGS = {"hosts", "queues", "environments", "resources"}
 _DERIVED_FROM_HOSTS = (
@@ -56,6 +57,7 @@ class Host:
     attributes: Mapping[str, str] = field(default_factory=dict)
     swap_bytes: int = UNLIMITED
     jobs_per_core: int = 1  # `capacity` counts each core that many times.
+    weight: int = 1  # The lower, the sooner it is used.
     facts: Mapping[str, Any] = field(default_factory=dict)  # More for requirements to test.
     harvested: bool = False  # It is someone's workstation.
     # Its sockets, the cores of each and their threads. None until the node has been reached.
@@ -345,8 +347,9 @@ class Cluster:
     def scarcity(self) -> dict[int, int]:
         """For each node, how strongly it is kept free for the jobs that can run nowhere else.
 
-        Nodes with GPUs rank highest, then those with a counted resource that others lack, then
-        those with over twice the usual memory for each core. It is empty if all nodes rank alike.
+        The site's weights decide first. Among equals, nodes with GPUs rank highest, then those with
+        a counted resource that others lack, then those with over twice the usual memory for each
+        core. It is empty if all nodes rank alike.
         """
         if not self.hosts:
             return {}
@@ -359,11 +362,15 @@ class Cluster:
             if not all(host.capacity.get(name) for host in self.hosts)
         ]
 
+        weights = sorted({host.weight for host in self.hosts})
+        levels = min(len(weights), MAX_WEIGHT_LEVELS)
+        level_of = {weight: n * levels // len(weights) for n, weight in enumerate(weights)}
+
         def rank(host: Host) -> int:
             for_gpus = 4 if host.capacity.get(GPUS) else 0
             for_rare = 2 if any(map(host.capacity.get, rare)) else 0
             for_memory = 1 if mem_per_core[host.id] > 2 * usual else 0
-            return for_gpus + for_rare + for_memory
+            return 8 * level_of[host.weight] + for_gpus + for_rare + for_memory
 
         ranks = {host.id: rank(host) for host in self.hosts}
         return ranks if len(set(ranks.values())) > 1 else {}

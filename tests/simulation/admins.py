@@ -30,6 +30,12 @@ from tests.simulation.world import (
 )
 
 EXTRA_NODES = ("x1", "x2")  # Only these come and go, so that every job can run in the end.
+SUBMIT_FILTER = """
+def filter_job(job):
+    if job.cores == 3:
+        job.refuse("three cores are refused")
+    job.comment = "filtered"
+"""
 
 
 def _call(world, text, function, *arguments, **options):
@@ -103,6 +109,29 @@ def change_queue(world):
     }
     key = random.choice(list(settings))
     apply(world, queues=[{"name": random.choice(list(QUEUES)), key: settings[key]}])
+
+
+def change_queue_terms(world):
+    random = world.random
+    settings = {
+        "exclusive": random.random() < 0.3,
+        "hidden": random.random() < 0.5,
+        "unix_groups": random.choice(([], [], ["no-such-group"])),
+        "default_mem_per_core": random.choice(("256MB", "512MB")),
+        "max_mem_per_core": random.choice(("1GB", "1TB")),
+        "max_mem_per_node": random.choice(("8GB", "1TB")),
+    }
+    key = random.choice(list(settings))
+    apply(world, queues=[{"name": random.choice(list(QUEUES)), key: settings[key]}])
+
+
+def weigh_node(world):
+    apply(world, nodes=[{"name": _any_node(world), "weight": world.random.randint(1, 3)}])
+
+
+def change_submit_filter(world):
+    source = world.random.choice(("", SUBMIT_FILTER))
+    apply(world, site={"submit_filter": source, "submit_filter_time_limit": "00:00:20"})
 
 
 def change_policy(world):
@@ -226,6 +255,9 @@ CHANGES = {
     add_node: 2,
     remove_node: 2,
     change_queue: 3,
+    change_queue_terms: 2,
+    weigh_node: 1,
+    change_submit_filter: 1,
     change_policy: 1,
     set_limit: 4,
     delete_limit: 3,

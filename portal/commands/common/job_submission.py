@@ -20,7 +20,7 @@ MIN_POLL_SECONDS = 0.03
 
 def predict_start(call: Call, submission: Submission) -> tuple[Admitted, dry_run.DryRun]:
     """Check the submission and estimate its start, without creating a job."""
-    admitted = admit(submission, call.user, call.config)
+    admitted = admit(submission, call.user, call.config, purpose="preview")
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)
     return admitted, dry_run.estimate_start(submission, admitted, call.user, call.config)

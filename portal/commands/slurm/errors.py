@@ -13,6 +13,7 @@ _SUBMISSION_FAILURES = {
     ErrorCode.LIMIT: (
         "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
     ),
+    ErrorCode.FILTER: "Unspecified error",
     ErrorCode.RESERVATION: "Requested reservation is invalid",
     ErrorCode.HOST: "Invalid node name specified",
     ErrorCode.FEATURE: "Invalid feature specification",

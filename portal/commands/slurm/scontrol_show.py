@@ -199,7 +199,9 @@ def _partition_blocks(call: Call, name: str) -> Iterator[Block]:
     if name and name not in call.config.queues:
         raise RequestError(ErrorCode.QUEUE, f"Partition {name} not found")
     usages = load_nodes()
-    for queue in [call.config.queues[name]] if name else call.config.queues.values():
+    shows_all = call.user.is_superuser or bool({"-a", "--all"} & set(call.arguments))
+    listed = (queue for queue in call.config.queues.values() if shows_all or not queue.hidden)
+    for queue in [call.config.queues[name]] if name else listed:
         yield _partition_block(
             queue, [usages[host.id] for host in call.config.hosts_of(queue.name)], call
         )
@@ -212,17 +214,29 @@ def _partition_block(queue: Queue, usages: list[NodeUsage], call: Call) -> Block
     default_time = duration(default_seconds, full=True) if default_seconds else "NONE"
     return [
         f"PartitionName={queue.name}",
-        "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL",
+        f"AllowGroups={','.join(queue.unix_groups) or 'ALL'} AllowAccounts=ALL AllowQos=ALL",
         f"AllocNodes=ALL Default={'YES' if queue == call.config.default_queue else 'NO'} QoS=N/A",
-        f"DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO",
+        f"DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 "
+        f"Hidden={'YES' if queue.hidden else 'NO'}",
+        f"OverSubscribe={'EXCLUSIVE' if queue.exclusive else 'NO'}",
         f"MaxNodes=UNLIMITED MaxTime={duration(sinfo.max_time(queue, call), full=True)} MinNodes=0 "
         "LLN=NO MaxCPUsPerNode=UNLIMITED",
         f"Nodes={hostlist.fold(usage.node.name for usage in usages)}",
         f"State={sinfo.queue_state(queue)} TotalCPUs={cpus} TotalNodes={len(usages)} "
         "SelectTypeParameters=NONE",
-        "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED",
+        _memory_terms(queue),
         f"TRES=cpu={cpus},mem={formatting.size(memory)},node={len(usages)},billing={cpus}",
     ]
+
+
+def _memory_terms(queue: Queue) -> str:
+    default = ("DefMemPerCPU", queue.default_mem_per_core_bytes)
+    terms = [default if default[1] else ("DefMemPerNode", None)]
+    if queue.max_mem_per_core_bytes:
+        terms.append(("MaxMemPerCPU", queue.max_mem_per_core_bytes))
+    if queue.max_mem_per_node_bytes or not queue.max_mem_per_core_bytes:
+        terms.append(("MaxMemPerNode", queue.max_mem_per_node_bytes))
+    return " ".join(f"{name}={size >> 20 if size else 'UNLIMITED'}" for name, size in terms)
 
 
 def _node_blocks(call: Call, names: list[str]) -> Iterator[Block]:
@@ -253,7 +267,7 @@ def _node_blocks(call: Call, names: list[str]) -> Iterator[Block]:
             f"NodeAddr={name} NodeHostName={node.facts.get('hostname', name)}",
             f"RealMemory={usage.mem_bytes // MB} AllocMem={usage.used['mem'] // MB} "
             f"FreeMem={node.facts.get('mem_free', 0) // MB} Sockets={sockets} Boards=1",
-            f"State={state.upper()} ThreadsPerCore={threads} TmpDisk=0 Weight=1",
+            f"State={state.upper()} ThreadsPerCore={threads} TmpDisk=0 Weight={node.weight}",
             f"Partitions={','.join(queues)}",
             f"CfgTRES=cpu={usage.cpus},mem={formatting.size(usage.mem_bytes)},"
             f"billing={usage.cpus}{all_gpus}",

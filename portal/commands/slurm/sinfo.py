@@ -25,9 +25,8 @@ OPTIONS = OptionTable(
     Option("-O --Format", "FORMAT", "Columns by name, such as `partition,time,nodes`."),
     Option("-S --sort", "LETTERS", "The order, such as `P,-t`."),
     Option("-h --noheader", help="No heading."),
-    Option(
-        "-a --all -e --exact --local --noconvert", help="Accepted; nothing is hidden or merged."
-    ),
+    Option("-a --all", help="Hidden queues too."),
+    Option("-e --exact --local --noconvert --hide", help="Accepted; nothing is merged."),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
     Option("-V --version", help="Print the version."),
     Option("--usage --help", help="Print this text."),
@@ -179,7 +178,7 @@ FIELDS: list[Field[NodeGroup]] = [
     Field("s", "size", "JOB_SIZE", lambda g: "1-infinite"),
     Field("r", "root", "ROOT", lambda g: "no"),
     Field("h", "oversubscribe", "OVERSUBSCRIBE", lambda g: "NO"),
-    Field("g", "groups", "GROUPS", lambda g: "all"),
+    Field("g", "groups", "GROUPS", lambda g: ",".join(g.queue.unix_groups) or "all"),
     Field("T", "statelong", "STATE", lambda g: node_state(g.usage)),
     Field("t", "statecompact", "STATE", lambda g: _short_node_state(g.usage)),
     Field("n", "nodehost", "HOSTNAMES", lambda g: g.usage.node.name),
@@ -192,7 +191,7 @@ FIELDS: list[Field[NodeGroup]] = [
     Field("e", "freemem", "FREE_MEM", lambda g: g.usage.node.facts.get("mem_free", 0) // MB),
     Field("O", "cpusload", "CPU_LOAD", lambda g: g.load),
     Field("d", "disk", "TMP_DISK", lambda g: 0),
-    Field("w", "weight", "WEIGHT", lambda g: 1),
+    Field("w", "weight", "WEIGHT", lambda g: g.usages[0].node.weight),
     Field("f", "features", "AVAIL_FEATURES", lambda g: g.features),
     Field("b", "features_act", "ACTIVE_FEATURES", lambda g: g.features),
     Field("G", "gres", "GRES", lambda g: gres(g.usage)),
@@ -233,7 +232,7 @@ def _select_nodes(call: Call, options: ParsedOptions) -> list[NodeGroup]:
     usages = load_nodes()
     singles = []
     for name, queue in call.config.queues.items():
-        if queues and name not in queues:
+        if name not in queues and (queues or (queue.hidden and "all" not in options)):
             continue
         for host in call.config.hosts_of(name):
             usage = usages[host.id]

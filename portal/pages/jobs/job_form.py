@@ -104,7 +104,9 @@ class JobForm(forms.Form):
 
     def _fill_menus(self, user: User, config: ClusterConfig) -> None:
         projects = chargeable_projects(user, config)
-        queues = [name for name, queue in config.queues.items() if queue.enabled]
+        queues = [
+            name for name, queue in config.queues.items() if queue.enabled and not queue.hidden
+        ]
         menus = {
             "project": [("", f"Default ({projects[0] if projects else 'none'})")]
             + [(project.name, project.name) for project in projects],

@@ -49,7 +49,9 @@ class TerminalForm(forms.Form):
         super().__init__(data, label_suffix="")
         config = cluster_config.current()
         projects = [project.name for project in chargeable_projects(user, config)]
-        queues = [name for name, queue in config.queues.items() if queue.enabled]
+        queues = [
+            name for name, queue in config.queues.items() if queue.enabled and not queue.hidden
+        ]
         self._fill_menu("project", projects[0] if projects else "", projects)
         self._fill_menu("queue", config.default_queue, queues)
         self.fields["memory"].widget.attrs["placeholder"] = "Default"

@@ -112,6 +112,8 @@ def pairs(text: str, aliases: Aliases) -> list[tuple[str, str]]:
     """Split the value of one `-l` into the names and values of its resources."""
     parsed = []
     for item in text.removesuffix(",").split(","):
+        if "=" not in item and item.strip().lower() not in {*RESOURCES, *_SYNONYMS, *aliases}:
+            item += "=true" if re.fullmatch(r"[A-Za-z_]\w*", item) else ""  # A flag of the site's.
         name, value = _parse_pair(item, aliases)
         if name in ("select", "nodes"):
             # Job-wide resources are often written into these, and can mean only one thing.
