@@ -1,5 +1,8 @@
 """What a user may see of another user's job: its summary, but no paths, script or variables.
 
+On a site with `private_jobs` they see nothing of it but that its id is taken, and what it holds.
+Whatever lists or finds jobs for a user starts from `visible_jobs`.
+
 Reasons and events are stored whole, for the owner. They are shortened as they are shown, so the
 rule also covers rows that are already stored. When you word a new reason or event, put any text
 from a node, a program or an exception after ": ", and put a bare path in a clause of its own.
@@ -7,11 +10,14 @@ from a node, a program or an exception after ": ", and put a bare path in a clau
 
 import dataclasses
 import re
+from collections.abc import Iterable
 
 from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
 
+from scheduling.config import cluster_config
 from scheduling.core.jobspec import JobSpec
-from scheduling.models import Job
+from scheduling.models import Job, Membership
 
 HIDDEN = "(private)"  # Shown in place of a path.
 # These prefixes are followed only by Fairway's own words, so the text after them is public.
@@ -21,7 +27,35 @@ _PUBLIC_PREFIXES = (
     "Imported: ",
     "Preempted for ",
 )
+_IDS_PER_QUERY = 10_000
 _PATH = re.compile(r"""(?<![\w)])[/~]""")
+
+
+def hides_jobs_from(user: User) -> bool:
+    return not user.is_superuser and cluster_config.current().site.private_jobs
+
+
+def visible_jobs(user: User, jobs: QuerySet[Job] | None = None) -> QuerySet[Job]:
+    """Return those of the jobs, by default of all, that the user may know of."""
+    jobs = Job.objects.all() if jobs is None else jobs
+    if not hides_jobs_from(user):
+        return jobs
+    led = Membership.objects.filter(user=user.pk, lead=True).values_list("project", flat=True)
+    return jobs.filter(Q(owner=user.pk) | Q(project__in=list(led)))
+
+
+def hidden_among(user: User, job_ids: Iterable[int]) -> set[int]:
+    """Return the ids of those of the jobs that the user may not know of."""
+    if not hides_jobs_from(user):
+        return set()
+    ids, visible = sorted(set(job_ids)), visible_jobs(user).values_list("id", flat=True)
+    chunks = (ids[start : start + _IDS_PER_QUERY] for start in range(0, len(ids), _IDS_PER_QUERY))
+    return set(ids).difference(*(visible.filter(id__in=chunk) for chunk in chunks))
+
+
+def owner_text(user: User, job: Job) -> str:
+    """Return how a refusal names the owner of a job that is not the user's."""
+    return "another user" if hidden_among(user, [job.id]) else job.account
 
 
 def public_text(text: str) -> str:

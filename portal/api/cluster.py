@@ -11,6 +11,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from portal.api.access import caller
 from portal.api.errors import validated
 from portal.api.streaming import list_response
 from scheduling.cluster import occupancy
@@ -87,7 +88,7 @@ class TimelineView(APIView):
         """Running jobs, and the reservations and protected starts of the next hours."""
         query = validated(TimelineQuerySerializer(data=request.query_params))
         until = timezone.now() + timedelta(hours=query["hours"])
-        bookings = occupancy.bookings(cluster_config.current(), until)
+        bookings = occupancy.bookings(cluster_config.current(), until, caller(request))
         return list_response(bookings, BookingSerializer())
 
 

@@ -21,6 +21,7 @@ from portal.api.serializers import (
     serializer_field,
 )
 from portal.jobs.filters import JOB_SUMMARIES
+from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.dialects import hostlist
@@ -61,7 +62,7 @@ class NewSizeSerializer(serializers.Serializer[None]):
 
 def get_own_job(request: Request, job_id: int) -> Job:
     """Return a job of the caller's, or anyone's job for an admin."""
-    job = get_object_or_404(Job.objects.all(), id=job_id)
+    job = get_object_or_404(privacy.visible_jobs(caller(request)), id=job_id)
     action_runner.check_owner(job, caller(request))
     return job
 
@@ -100,8 +101,8 @@ class JobDetailView(APIView):
     """One job."""
 
     def get(self, request: Request, job_id: int) -> Response:
-        """A job's summary, which anyone may read."""
-        job = get_object_or_404(JOB_SUMMARIES, id=job_id)
+        """A job's summary, which anyone may read unless the site keeps jobs private."""
+        job = get_object_or_404(privacy.visible_jobs(caller(request), JOB_SUMMARIES), id=job_id)
         return Response(JobSummarySerializer(job, context={"request": request}).data)
 
     def delete(self, request: Request, job_id: int) -> Response:

@@ -1,5 +1,6 @@
 """The API for listing, submitting and estimating jobs, and for acting on many at once."""
 
+from django.db.models import QuerySet
 from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import generics, serializers, status
@@ -16,6 +17,7 @@ from portal.api.serializers import (
     start_estimate_data,
 )
 from portal.jobs.filters import JOB_SUMMARIES, JobFilter
+from scheduling import privacy
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import JobRef
@@ -48,6 +50,12 @@ class JobListView(generics.ListAPIView[Job]):
     queryset = JOB_SUMMARIES
     serializer_class = JobSummarySerializer
     filterset_class = JobFilter
+
+    def get_queryset(self) -> QuerySet[Job]:
+        jobs = super().get_queryset()
+        if getattr(self, "swagger_fake_view", False):  # The schema is being generated.
+            return jobs
+        return privacy.visible_jobs(caller(self.request), jobs)
 
     @extend_schema(
         request=NewJobSerializer,

@@ -41,7 +41,9 @@ def cluster_page(request: SignedInRequest) -> HttpResponse:
         ids = {host.id for host in config.hosts_of(queue)}
         chosen = [node for node in nodes if node.id in ids]
     shown = Paginator(chosen, NODES_SHOWN).get_page(request.GET.get("page"))
-    bookings = occupancy.bookings(config, timeline.end, near=[node.name for node in shown])
+    bookings = occupancy.bookings(
+        config, timeline.end, request.user, near=[node.name for node in shown]
+    )
     queues = occupancy.queue_usage(config, nodes)
     ahead = [booking for booking in bookings if booking.kind != "running"]
     context = {

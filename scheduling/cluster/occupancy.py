@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from django.contrib.auth.models import User
 from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from nodes.models import Node
+from scheduling import privacy
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.models import Attempt, ForecastCache, Job
 from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM
@@ -181,15 +183,16 @@ def queue_usage(config: ClusterConfig, all_nodes: list[NodeUsage]) -> list[Queue
 
 
 def bookings(
-    config: ClusterConfig, until: datetime, near: Collection[str] | None = None
+    config: ClusterConfig, until: datetime, user: User, near: Collection[str] | None = None
 ) -> list[Booking]:
     """Return the running jobs, and the advance and backfill reservations that begin by `until`."""
     now = timezone.now()
-    return [
-        *_running_jobs(now, near),
-        *_advance_reservations(config, now, until),
-        *_backfill_reservations(until),
-    ]
+    running, planned = [*_running_jobs(now, near)], [*_backfill_reservations(until)]
+    hidden = privacy.hidden_among(user, (each.id for each in (*running, *planned)))
+    for booking in (*running, *planned):
+        if booking.id in hidden:
+            booking.name, booking.user = privacy.HIDDEN, ""
+    return [*running, *_advance_reservations(config, now, until), *planned]
 
 
 def _running_jobs(now: datetime, near: Collection[str] | None) -> Iterator[Booking]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
+from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, FINISHED, State
@@ -132,9 +133,8 @@ def check_actor(changes: JobChangeSet, job: Job) -> None:
 def check_owner(job: Job, user: User) -> None:
     """Refuse unless the user is the job's owner or an admin."""
     if not job.is_open_to(user):
-        raise RequestError(
-            ErrorCode.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id)
-        )
+        message = f"job {job.id} belongs to {privacy.owner_text(user, job)}"
+        raise RequestError(ErrorCode.PERMISSION, message, str(job.id))
 
 
 class _WholeJob(NamedTuple):

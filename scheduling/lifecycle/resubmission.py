@@ -6,6 +6,7 @@ import hashlib
 from django.contrib.auth.models import User
 from django.utils import timezone
 
+from scheduling import privacy
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError
@@ -23,7 +24,8 @@ def as_submitted(job: Job, user: User, config: ClusterConfig) -> Submission:
     Only the owner may do this. An admin would be running someone else's script as themselves.
     """
     if job.owner_id != user.pk:
-        message = f"job {job.id} belongs to {job.owner}; only your own jobs can be copied"
+        owner = privacy.owner_text(user, job)
+        message = f"job {job.id} belongs to {owner}; only your own jobs can be copied"
         raise RequestError(ErrorCode.PERMISSION, message, str(job.id))
     if job.spec.imported:
         raise RequestError(
@@ -94,7 +96,8 @@ def resubmit(
     A repeated request with the same idempotency `key` and size returns the same new job.
     """
     if job.owner_id != user.pk:
-        raise RequestError(ErrorCode.PERMISSION, f"only {job.account} may resubmit job {job.id}")
+        owner = privacy.owner_text(user, job)
+        raise RequestError(ErrorCode.PERMISSION, f"only {owner} may resubmit job {job.id}")
     digest = hashlib.sha256(f"{memory} {walltime} {key}".encode(errors="replace")).hexdigest()
     submit_key = f"again/{job.id}/{digest[:32]}" if key else ""
     if earlier := stored_already(user, [submit_key]):  # It may no longer be admissible.

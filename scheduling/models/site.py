@@ -124,6 +124,9 @@ class Site(models.Model):
         validators=[MinValueValidator(16), MaxValueValidator(4_000_000)],
         help_text="Processes and threads of one job on one node. Empty: by its cores.",
     )
+    private_jobs = models.BooleanField(
+        default=False, help_text="Users see only their own jobs, and leads those of their projects."
+    )
     private_tmp = models.BooleanField(
         "private /tmp",
         default=False,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
+from scheduling import privacy
 from scheduling.models import Dependency, Job
 
 MAX_JOBS = 30
@@ -62,5 +63,7 @@ def connected_jobs(job: Job, user: User) -> Workflow:
         frontier = reached
         if not frontier:
             break
-    jobs = Job.objects.filter(id__in=ids).defer("spec_json").order_by("id") if links else [job]
-    return Workflow(list(jobs), list(links), is_whole and not frontier)
+    hidden = privacy.hidden_among(user, ids)
+    shown = [link for link in links if hidden.isdisjoint((link.job, link.target))]
+    jobs = Job.objects.filter(id__in=ids - hidden).defer("spec_json").order_by("id")
+    return Workflow(list(jobs) if shown else [job], shown, is_whole and not frontier)

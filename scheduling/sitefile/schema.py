@@ -100,6 +100,7 @@ class SiteTable(Table):
     node_grace_seconds: Duration | None = Field(None, alias="node_grace")
     kill_delay_seconds: Duration | None = Field(None, alias="kill_delay")
     max_processes: int | None = None
+    private_jobs: bool | None = None
     private_tmp: bool | None = None
     ssh_needs_job: bool | None = None
     ssh_always_allowed: list[str] | None = None

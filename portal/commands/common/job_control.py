@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from django.db.models import QuerySet
 
 from portal.commands.common.call import Call
+from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import values
@@ -44,8 +45,10 @@ class Targets:
                 refs.append(values.job_ref(word))
             except RequestError as error:
                 self.refuse(error)
-        for ref, selection in zip(refs, lookup.find_all(refs), strict=True):
-            if selection:
+        found = lookup.find_all(refs)
+        hidden = privacy.hidden_among(self.call.user, (each.job_id for each in found if each))
+        for ref, selection in zip(refs, found, strict=True):
+            if selection and selection.job_id not in hidden:
                 self.selections.append(selection)
                 if ref.het_offset is not None:
                     self._named_as_components.add(selection.job_id)
@@ -67,9 +70,12 @@ class Targets:
         """
         self._first_unseen_id = self._first_unseen_id or lookup.next_job_id()
         self._filters.append(select)
-        matches = select(lookup.unfinished_jobs())
+        matches = select(self._unfinished_jobs())
         self.selections += matches
         return len(matches)
+
+    def _unfinished_jobs(self) -> QuerySet[Job]:
+        return privacy.visible_jobs(self.call.user, lookup.unfinished_jobs())
 
     def _rounds(self, action: action_runner.Action) -> Iterator[list[Selection]]:
         """Yield the selections, and then any new jobs that the filters match, until none is left.
@@ -82,7 +88,7 @@ class Targets:
             yield selections
             if not (selections and self._filters and action.ends_tasks):
                 return
-            later_jobs = lookup.unfinished_jobs().filter(id__gte=first_unseen_id)
+            later_jobs = self._unfinished_jobs().filter(id__gte=first_unseen_id)
             done = {job_id for job_id, _ in selections if job_id >= first_unseen_id}
             first_unseen_id = lookup.next_job_id()
             matches = (match for select in self._filters for match in select(later_jobs))

@@ -12,7 +12,6 @@ from portal.commands.pbs import qstat
 from portal.commands.pbs.attributes import Entry
 from scheduling.core import units
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions, yes_or_no
-from scheduling.models import Job
 
 Test = Callable[[ListedJob], bool]
 # For each resource that can be compared: the parser of the bound, and the job's own value. The
@@ -79,7 +78,7 @@ def run(call: Call) -> int:
     call.check_servers(options.get("q", "").partition("@")[2])
     history = options.has_any("x", "H")
     subjobs = "T" in options
-    jobs = Job.objects.filter(qstat.listed_jobs(call, history=history))
+    jobs = qstat.listed_jobs(call, history=history)
     listed = listing.by_job(jobs, finished_too=history, light=True)
     entries = (entry for rows in listed for entry in qstat.to_entries(rows, subjobs=subjobs))
     if subjobs:

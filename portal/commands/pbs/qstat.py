@@ -17,6 +17,7 @@ from portal.commands.common.job_control import Targets
 from portal.commands.common.job_rows import JobRows
 from portal.commands.pbs import attributes, errors, ids, long_format, qstat_queues, qstat_tables
 from portal.commands.pbs.attributes import Entry
+from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions, one_of
 from scheduling.lifecycle.lookup import Selection
@@ -90,10 +91,10 @@ def _subjob_entries(rows: JobRows) -> Iterator[Entry]:
     return (Entry(rows.job, [task], is_subjob=True) for task in rows.expanded())
 
 
-def listed_jobs(call: Call, *, history: bool) -> Q:
-    """Return the filter for unfinished jobs, and with `history` for recent ones too."""
+def listed_jobs(call: Call, *, history: bool) -> QuerySet[Job]:
+    """Return the unfinished jobs that the caller may see, and with `history` recent ones too."""
     recent = Q(ended_at__gt=call.origin.now - HISTORY) if history else Q()
-    return Q(ended_at=None) | recent
+    return privacy.visible_jobs(call.user).filter(Q(ended_at=None) | recent)
 
 
 def is_in_queue(entry: Entry, queue: str, call: Call) -> bool:
@@ -116,7 +117,7 @@ def _queue_entries(call: Call, options: ParsedOptions, targets: Targets) -> Iter
         if queue and queue not in call.config.queues:
             targets.refuse(RequestError(ErrorCode.QUEUE, f"there is no queue {queue}"))
             continue
-        jobs = Job.objects.filter(listed_jobs(call, history=history))
+        jobs = listed_jobs(call, history=history)
         if "u" in options:
             jobs = jobs.filter(account__in=_users(options))
         for rows in listing.by_job(jobs, finished_too=history or subjobs, light=light):

@@ -11,6 +11,7 @@ from django.db.models import QuerySet
 from portal.commands.common import chunks, task_facts
 from portal.commands.common.call import Call
 from portal.commands.sge import formatting
+from scheduling import privacy
 from scheduling.core import units
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
@@ -112,6 +113,8 @@ def run(call: Call) -> int:
 def _select_attempts(call: Call, options: ParsedOptions) -> QuerySet[Attempt]:
     """Return the ended attempts, filtered by the options that the database can apply."""
     attempts = Attempt.objects.exclude(ended_at=None)
+    if privacy.hides_jobs_from(call.user):
+        attempts = attempts.filter(job__in=privacy.visible_jobs(call.user))
     now = call.origin.now
     job = options.get("j", "")
     if job.isdecimal():

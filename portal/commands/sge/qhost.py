@@ -5,6 +5,7 @@ from collections import defaultdict
 from portal.commands.common.call import Call
 from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.sge import formatting, qstat_queues, qstat_rows, xml
+from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Option, OptionTable
 from scheduling.dialects.sge import arch_name
@@ -63,8 +64,9 @@ def run(call: Call) -> int:
             slots = f"0/{instance.used}/{usage.cpus}"
             call.print(f"   {instance.queue:<20} BIP   {slots:<13} {instance.states}")
         if options.has_any("j", "u"):
+            hidden = privacy.hidden_among(call.user, (each.job_id for each in usage.attempts))
             for attempt in usage.attempts:
-                if not users or attempt.job.account in users:
+                if attempt.job_id not in hidden and (not users or attempt.job.account in users):
                     call.print(f"   {qstat_rows.under_queue(attempt.task, call)}")
     return 0
 

@@ -17,6 +17,7 @@ from portal.commands.common.job_rows import JobRows
 from portal.commands.common.pending_rows import ListedTask
 from portal.commands.common.sorted_lines import SortedLines
 from portal.commands.sge import errors, formatting, qstat_details, qstat_queues, qstat_rows, xml
+from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.name_patterns import WILDCARD
 from scheduling.core.states import ACTIVE, State
@@ -111,7 +112,7 @@ def _load_tasks(
 ) -> Iterator[ListedTask]:
     """Yield the tasks that the operands, -u, -q and -s select. `queues` are those of -q."""
     users = options.get_list("u") or ["*" if options.operands else call.account]
-    jobs = lookup.unfinished_jobs()
+    jobs = privacy.visible_jobs(call.user, lookup.unfinished_jobs())
     if not WILDCARD.search("".join(users)):  # With no wildcards, the database can select.
         jobs = jobs.filter(account__in=users)
     is_listed = cache(lambda account: any(fnmatchcase(account, user) for user in users))

@@ -24,7 +24,7 @@ from scheduling.models import Job
 
 def show(call: Call, words: list[str], *, as_xml: bool) -> int:
     """Print the details of the jobs that the words name, by id or by a pattern for the name."""
-    found = _find_jobs(words)
+    found = _find_jobs(call, words)
     first = next(found, None)
     jobs = chain([first] if first else [], found)
     if not first and as_xml:
@@ -43,11 +43,11 @@ def show(call: Call, words: list[str], *, as_xml: bool) -> int:
     return 0
 
 
-def _find_jobs(words: list[str]) -> Iterator[Job]:
+def _find_jobs(call: Call, words: list[str]) -> Iterator[Job]:
     names = set(words)
     numbers = {word.partition(".")[0] for word in names}
     patterns = [word for word in names if WILDCARD.search(word)]
-    candidates = lookup.unfinished_jobs()
+    candidates = privacy.visible_jobs(call.user, lookup.unfinished_jobs())
     if not patterns:  # The database can select.
         ids = [number for number in numbers if re.fullmatch(r"[0-9]{1,18}", number)]
         candidates = candidates.filter(Q(id__in=ids) | Q(name__in=[*map(printable, names)]))

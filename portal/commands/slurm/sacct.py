@@ -14,6 +14,7 @@ from portal.commands.common.pending_rows import ListedTask
 from portal.commands.slurm import accounting_tables, records, step_ids, step_rows
 from portal.commands.slurm.formatting import duration, size, timestamp
 from portal.commands.slurm.records import JobRecord
+from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import hostlist
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
@@ -213,7 +214,7 @@ def _filter_jobs(
     call: Call, options: ParsedOptions, selections: list[lookup.Selection] | None
 ) -> QuerySet[Job]:
     """Apply the options that the database can. By default, these are the caller's jobs of today."""
-    jobs = Job.objects.all()
+    jobs = privacy.visible_jobs(call.user)
     since = None
     if selections is None:
         since = parsers.point_in_time("today", call.origin.now)

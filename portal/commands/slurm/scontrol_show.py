@@ -89,10 +89,14 @@ def _job_blocks(call: Call, name: str) -> Iterator[Block]:
     if name:
         ref = values.job_ref(name)
         jobs, [selections] = Job.objects.all(), lookup.with_components([ref], [lookup.find(ref)])
+        if privacy.hidden_among(call.user, [selections[0].job_id]):
+            raise lookup.unknown_job_error(ref)
     else:
         recent = Q(ended_at=None) | Q(ended_at__gt=call.origin.now - records.MIN_JOB_AGE)
         jobs, selections = Job.objects.filter(recent), None
-    for rows in listing.by_job(jobs, selections, finished_too=True):
+    for rows in listing.by_job(
+        privacy.visible_jobs(call.user, jobs), selections, finished_too=True
+    ):
         never_run = job_rows.fold(task for task in rows.loaded if not task.runs)
         for task in chain(never_run, (task for task in rows if task.runs)):
             yield _job_block(JobRecord(task, call), call)
@@ -156,7 +160,7 @@ def _job_block(row: JobRecord, call: Call) -> Block:
 
 def _running_steps(call: Call, name: str) -> Iterator[JobRecord]:
     named = step_ids.NamedSteps([name] if name else [])
-    jobs = Job.objects.filter(state__in=("running", "suspended"))
+    jobs = privacy.visible_jobs(call.user).filter(state__in=("running", "suspended"))
     listed = listing.by_job(jobs, named.selections if name else None, finished_too=False)
     rows = (JobRecord(task, call) for job in listed for task in job.folded())
     return filter(named.includes, step_rows.running_steps(rows))

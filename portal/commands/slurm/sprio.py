@@ -9,6 +9,7 @@ from portal.commands.common.pending_rows import job_model
 from portal.commands.slurm import formatting, records
 from portal.commands.slurm.formatting import Field
 from portal.commands.slurm.records import JobRecord
+from scheduling import privacy
 from scheduling.core.states import ACTIVE
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.lifecycle import lookup
@@ -67,7 +68,7 @@ def _load_records(call: Call, options: ParsedOptions) -> Iterator[JobRecord]:
     selections = None
     if words := options.get_list("jobs"):
         selections = [lookup.Selection(int(w)) for w in words if re.fullmatch(r"[0-9]{1,18}", w)]
-    jobs = lookup.unfinished_jobs()
+    jobs = privacy.visible_jobs(call.user, lookup.unfinished_jobs())
     if accounts := records.require_accounts(options.get_list("user")):
         jobs = jobs.filter(account__in=accounts)
     queues = options.get_list("partition")

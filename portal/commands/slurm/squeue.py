@@ -17,6 +17,7 @@ from portal.commands.common.sorted_lines import SortedLines
 from portal.commands.slurm import formatting, records, squeue_grouped, step_ids, step_rows
 from portal.commands.slurm.records import JobRecord
 from portal.commands.slurm.squeue_fields import FIELDS
+from scheduling import privacy
 from scheduling.core.errors import RequestError
 from scheduling.dialects import hostlist
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
@@ -174,6 +175,7 @@ def _filter_jobs(
         jobs = Job.objects.filter(Q(ended_at=None) | Q(ended_at__gt=since))
     else:
         jobs = Job.objects.filter(ended_at=None)
+    jobs = privacy.visible_jobs(call.user, jobs)
     if states and states <= _UNFINISHED_STATES - {"PENDING"}:
         jobs = jobs.filter(state__in=("running", "suspended"))
 

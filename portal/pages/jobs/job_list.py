@@ -55,7 +55,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
         _perform_bulk_action(request)
         return redirect(request.get_full_path())
     options = ListOptionsForm(request.GET)
-    job_filter = JobFilter(request.GET, JOB_SUMMARIES)
+    job_filter = JobFilter(request.GET, privacy.visible_jobs(request.user, JOB_SUMMARIES))
     job_filter.form.label_suffix = ""
     options.is_valid()  # An invalid filter is ignored, and the page shows its error.
     jobs = job_filter.qs

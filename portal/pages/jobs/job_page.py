@@ -23,12 +23,13 @@ from portal.pages.jobs import job_logs
 from portal.pages.jobs.job_page_context import JobPageContext
 from portal.pages.poll_interval import PollInterval
 from portal.pages.requests import SignedInRequest
+from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import RequestError
 from scheduling.execution.output import displayable
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import job_actions, resubmission
-from scheduling.models import Job, Task
+from scheduling.models import Task
 from scheduling.reports import workflow
 
 # An array's page polls a second less often for each so many tasks, since its answers cost more.
@@ -74,7 +75,8 @@ def _cleaned_or_404(form: forms.Form) -> dict[str, Any]:
 
 def _load_page(request: SignedInRequest, job_id: int) -> tuple[JobPageContext, dict[str, Any]]:
     """Return the page's context and its validated query string."""
-    job = get_object_or_404(Job.objects.select_related("owner", "project", "queue"), id=job_id)
+    jobs = privacy.visible_jobs(request.user).select_related("owner", "project", "queue")
+    job = get_object_or_404(jobs, id=job_id)
     state = _cleaned_or_404(PageStateForm(request.GET))
     workflow_ids = [int(number) for number in state["near"].split(",") if number]
     index = state["task"] if job.array else None

@@ -97,7 +97,7 @@ class JobPageContext:
     @cached_property
     def neighbours(self) -> list[tuple[int, str, datetime | None]]:
         """The id, state and end of each job in the workflow graph."""
-        jobs = Job.objects.filter(id__in=self.workflow_ids).order_by("id")
+        jobs = privacy.visible_jobs(self.user).filter(id__in=self.workflow_ids).order_by("id")
         return list(jobs.values_list("id", "state", "ended_at"))
 
     @cached_property
