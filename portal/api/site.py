@@ -15,14 +15,15 @@ from rest_framework.views import APIView
 
 from nodes.models import Node
 from portal.api.access import IsSuperuser, caller
+from portal.api.errors import validated
 from portal.projects.permissions import check_access
-from scheduling.admin import delete_guards
+from scheduling.admin import delete_guards, pruning, site_changes
 from scheduling.config import validation
 from scheduling.config.change_checks import checked_change
-from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import Limit, ParallelEnvironment, Project, Qos, Queue, Resource
-from scheduling.sitefile import applying, exporting, schema
+from scheduling.sitefile import applying, exporting, node_tables, schema
 
 # For each section of a site file: its model, and the field that names an entry.
 _SECTIONS: dict[str, tuple[type[models.Model], str]] = {
@@ -41,6 +42,16 @@ class AppliedSerializer(serializers.Serializer[None]):
     warnings = serializers.ListField(
         child=serializers.CharField(), help_text="Settings that now contradict each other."
     )
+    changes = serializers.ListField(
+        child=serializers.CharField(), required=False, help_text="With `dry_run` or `prune`."
+    )
+
+
+class ApplyQuerySerializer(serializers.Serializer[None]):
+    dry_run = serializers.BooleanField(default=False, help_text="Only list what would change.")
+    prune = serializers.BooleanField(
+        default=False, help_text="Also remove what the body's sections lack."
+    )
 
 
 class SiteSettingsView(APIView):
@@ -53,15 +64,22 @@ class SiteSettingsView(APIView):
         """For admins: what `fairway site export` prints, as JSON."""
         return Response(exporting.sections())
 
-    @extend_schema(request=dict, responses=AppliedSerializer)
+    @extend_schema(request=dict, parameters=[ApplyQuerySerializer], responses=AppliedSerializer)
     def patch(self, request: Request) -> Response:
         """For admins: add or change queues, nodes, projects, allocations and the rest.
 
         The body has the keys of a site file, and is taken whole or not at all. What is left out
         stays as it is, and null empties a setting.
         """
+        query = validated(ApplyQuerySerializer(data=request.query_params))
+        if unknown := request.query_params.keys() - query.keys() - {"format"}:
+            # A misspelt `dry_run` must not apply the changes.
+            message = f"there is no parameter {excerpt(min(unknown))}; there are: dry_run, prune"
+            raise RequestError(ErrorCode.VALUE, message)
         try:
             file = schema.parse(request.data)
+            if any(query.values()):
+                return Response(site_changes.apply(file, is_site_file=False, **query)._asdict())
             applying.apply(file, keep_grants=False, lock=checked_change)
         except schema.SiteFileError as error:
             raise RequestError(ErrorCode.VALUE, str(error)) from None
@@ -79,6 +97,23 @@ def _delete(rows: "models.QuerySet[Any]") -> Response:
     return Response(status=204)
 
 
+def _delete_nodes(text: str) -> Response:
+    """Delete all the nodes of a host list, or none."""
+    try:
+        names = set(node_tables.expand([text]))
+    except ValueError as error:
+        raise RequestError(ErrorCode.VALUE, str(error)) from None
+    with scheduler_lock():
+        nodes = [node for node in Node.objects.all() if node.name in names]
+        if len(nodes) != len(names):
+            raise Http404
+        if reason := pruning.explain_nodes_in_use(nodes):
+            raise RequestError(ErrorCode.STATE, f"{excerpt(text)} cannot be deleted. {reason}")
+        for node in nodes:
+            _delete(Node.objects.filter(pk=node.pk))
+    return Response(status=204)
+
+
 class SiteEntryView(APIView):
     """One named entry in a section of the site's settings."""
 
@@ -93,6 +128,8 @@ class SiteEntryView(APIView):
         """For admins: delete an entry, unless it has history or other settings rest on it."""
         if section not in _SECTIONS or not name.isprintable():
             raise Http404
+        if section == "nodes" and {"[", ","} & set(name):
+            return _delete_nodes(name)
         model, key = _SECTIONS[section]
         return _delete(model._default_manager.filter(**{key: name}))
 

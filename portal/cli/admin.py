@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from django.conf import settings
 from django.contrib.auth.models import User
@@ -20,6 +21,9 @@ from portal.config import home
 from portal.server import outages, schema_upgrade
 from scheduling.core.errors import did_you_mean, printable
 from scheduling.models import LoginLink, Token
+
+if TYPE_CHECKING:
+    from scheduling.sitefile.schema import SiteFile
 
 
 @contextmanager
@@ -60,9 +64,30 @@ def apply_site(options: Namespace) -> None:
     with reporting_site_file_errors(options.file):
         file = schema.read(options.file)
         migrate()
+        if options.prune or options.dry_run:
+            _apply_and_list_changes(file, options)
+            return
         warnings = applying.apply_file(file)
     print(f"Applied {options.file}")
     print_config_warnings(*warnings)
+
+
+def _apply_and_list_changes(file: "SiteFile", options: Namespace) -> None:
+    from scheduling.admin import site_changes
+    from scheduling.config.change_checks import Contradiction
+
+    try:
+        changes, warnings = site_changes.apply(file, prune=options.prune, dry_run=options.dry_run)
+    except Contradiction as contradiction:
+        raise CommandError(f"{options.file}: {contradiction}") from None
+    for line in changes:
+        print(printable(line))
+    if not options.dry_run:
+        print(f"Applied {options.file}")
+    else:
+        print("This was a preview: nothing was changed." if changes else "Nothing would change.")
+    for text in warnings:
+        print(f"fairway: warning: {printable(text)}", file=sys.stderr)
 
 
 def print_config_warnings(*other_warnings: str) -> None:

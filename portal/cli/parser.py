@@ -155,6 +155,10 @@ def build() -> tuple[argparse.ArgumentParser, list[str]]:
     site = add("site", "", "Apply or export a site file.").add_subparsers(required=True)
     apply = site.add_parser("apply", help="Add and change what the file lists.")
     apply.add_argument("file", type=Path)
+    apply.add_argument(
+        "-n", "--dry-run", "--preview", action="store_true", help="only list what would change"
+    )
+    apply.add_argument("--prune", action="store_true", help="also remove what the file lacks")
     apply.set_defaults(handler="admin.apply_site")
     site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
     _add_node_commands(add("node", "", "Add, list, drain, resume or remove nodes."))

@@ -1,5 +1,6 @@
 """The admin pages for the site's settings, nodes, parallel environments and resources."""
 
+from contextlib import suppress
 from typing import Any
 
 from django import forms
@@ -23,6 +24,7 @@ from scheduling.cluster import draining, node_access
 from scheduling.config import audit, cluster_config, conversion
 from scheduling.config.settings_log import Part
 from scheduling.core import units
+from scheduling.dialects import hostlist
 from scheduling.models import ParallelEnvironment, Resource, Site
 
 
@@ -183,6 +185,15 @@ class NodeAdmin(SettingsAdmin):
 
     def has_trust_permission(self, request: HttpRequest) -> bool:
         return request.user.is_superuser
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
+        """Also search by a host list, so that an action can be done to all of its nodes."""
+        if {"[", ","} & set(search_term):
+            with suppress(ValueError):
+                names = set(hostlist.expand(search_term.strip()))
+                ids = [pk for pk, name in Node.objects.values_list("pk", "name") if name in names]
+                return queryset.filter(pk__in=ids), False
+        return super().get_search_results(request, queryset, search_term)
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         """Give each listed node its `job_count`, with one query for the whole page."""

@@ -65,6 +65,11 @@ def reasons_not_to_delete(row: models.Model) -> list[str]:
     return [*_reasons_from_history(row), *_reasons_from_settings(row)]
 
 
+def reasons_from_settings(row: models.Model) -> list[str]:
+    """Return only the reasons that come from other settings."""
+    return list(_reasons_from_settings(row))
+
+
 def _reasons_from_history(row: models.Model) -> Iterator[str]:
     """Yield the reasons that come from jobs and other records that refer to the row."""
     kept = set()

@@ -8,7 +8,8 @@ from django.db.models import Count, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from scheduling.admin.base import LabelledInline, SettingsAdmin
+from scheduling.admin.base import LabelledInline, SettingsAdmin, SettingsForm
+from scheduling.admin.node_lists import HostListField, add_listed_nodes
 from scheduling.config import audit, cluster_config
 from scheduling.config.change_checks import Contradiction, checked_change
 from scheduling.config.settings_log import Part
@@ -40,6 +41,16 @@ class RouteInline(LabelledInline):
     )
 
 
+class QueueForm(SettingsForm):
+    """A queue's form, on which nodes can also be given as a host list."""
+
+    host_list = HostListField()
+
+    def clean(self) -> Any:
+        add_listed_nodes(self.cleaned_data)
+        return super().clean()
+
+
 def _count_jobs(*states: str) -> Subquery:
     """Return a subquery that counts a queue's jobs in these states."""
     jobs = Job.objects.filter(ended_at=None, queue=OuterRef("pk"), state__in=states)
@@ -60,6 +71,7 @@ class QueueAdmin(SettingsAdmin):
         "open_to",
         "priority",
     )
+    form = QueueForm
     search_fields = ("name",)
     filter_horizontal = ("nodes", "users", "projects")
     inlines = (RouteInline,)
@@ -77,7 +89,7 @@ class QueueAdmin(SettingsAdmin):
                 )
             },
         ),
-        ("Where its jobs run", {"fields": ("nodes", "placement", "exclusive")}),
+        ("Where its jobs run", {"fields": ("nodes", "host_list", "placement", "exclusive")}),
         ("Access", {"fields": ("users", "projects", "unix_groups")}),
         (
             "Priority and preemption",
@@ -101,6 +113,10 @@ class QueueAdmin(SettingsAdmin):
         }
         queues = super().get_queryset(request).annotate(**counts)
         return queues.prefetch_related("routes__destination", "nodes", "users", "projects")
+
+    def host_list(self, queue: Queue) -> str:
+        """What those who may only view the queue see in place of the form's field."""
+        return hostlist.fold(node.name for node in queue.nodes.all())
 
     def state(self, queue: Queue) -> str:
         state = "open" if queue.enabled else "closed"

@@ -1,5 +1,6 @@
-"""Slurm's short form for a list of nodes: `n[01-03],m7`."""
+"""Slurm's short form for a list of nodes: `n[01-03],m7`, or `r[1-2]n[01-16]`."""
 
+import math
 import re
 from collections.abc import Iterable
 from itertools import groupby
@@ -10,7 +11,8 @@ from scheduling.indices import IndexSet
 
 MAX_HOSTS = 100_000
 _MIN_KEPT_RANGE = 10  # A range of fewer names is written out.
-_ITEM = r"[\w.-]*(?:\[[\d,-]+\][\w.-]*)?"
+_MAX_NAME_LENGTH = 255  # In an item with several brackets, whose names are partly written out.
+_ITEM = r"[\w.-]*(?:\[[\d,-]+\][\w.-]*)*"
 
 
 def expand(text: str) -> list[str]:
@@ -26,23 +28,42 @@ def parse(text: str) -> list[str]:
     for item in items:
         if not item or not re.fullmatch(_ITEM, item, re.A):
             raise ValueError("expected nodes such as n01,n02 or n[01-04]")
-        prefix, bracket, rest = item.partition("[")
-        ranges, _, suffix = rest.partition("]")
-        if not bracket:
+        if "[" not in item:
             hosts.append(item)
             count += 1
             continue
-        for part in ranges.split(","):
-            numbers = IndexSet.parse(part or "?")  # The "?" makes an empty range an error.
-            width = len(part.partition("-")[0])
-            count += len(numbers)
-            if count > MAX_HOSTS:
-                raise ValueError(f"a list may name {MAX_HOSTS:,} nodes at most")
-            for run in numbers.ranges:
-                found = HostRange(prefix, run, width, suffix)
+        pieces = re.split(r"[][]", item)
+        texts, brackets = pieces[::2], [_parse_bracket(each) for each in pieces[1::2]]
+        if len(brackets) > 1:
+            digits = sum(max(width for _, width in bracket) for bracket in brackets)
+            if sum(map(len, texts)) + digits > _MAX_NAME_LENGTH:
+                raise ValueError(f"a name may have {_MAX_NAME_LENGTH} characters at most")
+        count += math.prod(sum(len(run) for run, _ in bracket) for bracket in brackets)
+        if count > MAX_HOSTS:
+            raise ValueError(f"a list may name {MAX_HOSTS:,} nodes at most")
+        prefixes = [texts[0]]
+        for bracket, after in zip(brackets[:-1], texts[1:], strict=False):
+            spans = (HostRange(start, *each, after) for start in prefixes for each in bracket)
+            prefixes = [name for span in spans for name in span.names()]
+        for prefix in prefixes:
+            for run, width in brackets[-1]:
+                found = HostRange(prefix, run, width, texts[-1])
                 is_kept = len(run) >= _MIN_KEPT_RANGE and HostRange.parse(str(found)) == found
                 hosts += [str(found)] if is_kept else found.names()
     return hosts
+
+
+def _parse_bracket(text: str) -> list[tuple[range, int]]:
+    """Return each run of numbers in one pair of brackets, with the width of its numbers."""
+    runs: list[tuple[range, int]] = []
+    count = 0
+    for part in text.split(","):
+        numbers = IndexSet.parse(part or "?")  # The "?" makes an empty range an error.
+        count += len(numbers)
+        if count > MAX_HOSTS:
+            raise ValueError(f"a list may name {MAX_HOSTS:,} nodes at most")
+        runs += [(run, len(part.partition("-")[0])) for run in numbers.ranges]
+    return runs
 
 
 def fold(hosts: Iterable[str]) -> str:

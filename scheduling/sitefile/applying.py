@@ -36,7 +36,7 @@ from scheduling.models import (
     SchedulerState,
     Site,
 )
-from scheduling.sitefile import schema
+from scheduling.sitefile import node_tables, schema
 from scheduling.sitefile.schema import SiteFile, SiteFileError
 from scheduling.sitefile.staged_rows import Row, StagedRows
 
@@ -139,9 +139,9 @@ class _Differences:
         for resource in file.resources:
             with _locating_errors("resources", resource):
                 self._rows(Resource).put(resource.name, **resource.given())
-        for node in file.nodes:
-            with _locating_errors("nodes", node):
-                self._put_node(node)
+        for name, values in node_tables.values_by_node(file.nodes).items():
+            with _locating_errors("nodes", schema.NodeTable.model_construct(name=name)):
+                self._put_node(name, values)
         for user in file.users:
             with _locating_errors("users", user):
                 self._put_user(user)
@@ -167,13 +167,14 @@ class _Differences:
             self._tables[model] = StagedRows(model, *_KEY_FIELDS[model])
         return self._tables[model]
 
-    def _put_node(self, node: schema.NodeTable) -> None:
-        values = node.given()
-        if node.local or node.ssh:  # Either way of reaching it replaces the other.
-            values = {"local": False, "ssh": "", **values}
-        if node.resources:
-            conversion.check_node_resources(node.resources, self._rows(Resource))
-        self._rows(Node).put(node.name, **values)
+    def _put_node(self, name: str, values: dict[str, Any]) -> None:
+        if values.get("resources"):
+            conversion.check_node_resources(values["resources"], self._rows(Resource))
+        stored = self._rows(Node).get(name)
+        # An exported file repeats the health check's own comment, and is no order to stay drained.
+        if stored and values.get("drained") and values.get("comment") != stored.comment:
+            values = {**values, "failed_check": False}
+        self._rows(Node).put(name, **values)
 
     def _put_user(self, entry: schema.UserTable) -> User:
         is_new = not self._rows(User).get(entry.name)
@@ -250,6 +251,7 @@ class _Differences:
                 [row] = self._rows(Queue).named([queue.name])
                 for field, model in zip(_QUEUE_LINKS, (Node, User, Project), strict=True):
                     if (names := getattr(queue, field)) is not None:
+                        names = node_tables.expand(names) if model is Node else names
                         self._put_links(row, field, self._rows(model).named(names))
                 if queue.route_to is not None:
                     destinations = self._rows(Queue).named(queue.route_to)
