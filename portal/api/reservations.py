@@ -18,6 +18,7 @@ from scheduling import reservations
 from scheduling.core import units
 from scheduling.dialects import hostlist, job_fields
 from scheduling.models import Reservation
+from scheduling.reservations import changing
 
 MAX_NAMES = 5000
 
@@ -38,6 +39,9 @@ class NewReservationSerializer(StrictSerializer[None]):
     nodes = ParsedField(hostlist.expand, "Such as n[01-04],g1. Whole, unless `cores` is given.")
     cores = serializers.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
     maintenance = serializers.BooleanField(default=False, help_text="For admins' jobs only.")
+    ignores_jobs = serializers.BooleanField(
+        default=False, help_text="For admins: make it even if running jobs may last into it."
+    )
     users = _names("Who else may use it.")
     projects = _names("Whose jobs may use it.")
 
@@ -45,6 +49,18 @@ class NewReservationSerializer(StrictSerializer[None]):
         if not data.keys() & {"nodes", "cores"}:
             raise serializers.ValidationError({"nodes": ["Give nodes, or a number of cores."]})
         return data
+
+
+class ReservationChangeSerializer(StrictSerializer[None]):
+    subject = "a change to a reservation"
+    starts_at = serializers.DateTimeField(required=False)
+    duration = ParsedField(job_fields.parse_duration, "Such as 02:00:00.")
+    nodes = ParsedField(hostlist.expand, "Such as n[01-04],g1. Whole, unless `cores` is given.")
+    cores = serializers.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
+    maintenance = serializers.BooleanField(required=False)
+    ignores_jobs = serializers.BooleanField(required=False)
+    users = _names("Who else may use it.")
+    projects = _names("Whose jobs may use it.")
 
 
 class OccurrenceSerializer(serializers.Serializer[Any]):
@@ -67,6 +83,7 @@ class ReservationSerializer(serializers.ModelSerializer[Reservation]):
         fields = (
             *("id", "name", "owner", "maintenance", "cores", "nodes", "users", "projects"),
             *("duration_seconds", "recurrence", "occurrences", "paid_by", "approved"),
+            "ignores_jobs",
         )
 
     @extend_schema_field(OccurrenceSerializer(many=True))
@@ -109,6 +126,27 @@ class ReservationListView(_CurrentReservationView, generics.ListAPIView[Reservat
 
 
 class ReservationDetailView(_CurrentReservationView, generics.RetrieveAPIView[Reservation]):
+    @extend_schema(request=ReservationChangeSerializer)
+    def patch(self, request: Request, pk: int) -> Response:
+        """For admins: change an admin's reservation. What is left out stays as it is."""
+        reservation = self.get_object()
+        data = validated(ReservationChangeSerializer(data=request.data, partial=True))
+        users, projects = reservations.find_invited(
+            data.get("users", []), data.get("projects", []), users_by="username"
+        )
+        change = changing.Change(
+            starts_at=data.get("starts_at"),
+            duration_seconds=data.get("duration"),
+            maintenance=data.get("maintenance"),
+            ignores_jobs=data.get("ignores_jobs"),
+            users=users if "users" in data else None,
+            projects=projects if "projects" in data else None,
+        )
+        if data.keys() & {"nodes", "cores"}:
+            change.resources = reservations.cores_or_nodes(data.get("cores"), data.get("nodes", []))
+        changing.change(reservation, change, caller(request), timezone.get_current_timezone())
+        return Response(ReservationSerializer(self.get_object()).data)
+
     @extend_schema(responses={204: None})
     def delete(self, request: Request, pk: int) -> Response:
         """For its owner and admins: delete it, which cancels its jobs."""

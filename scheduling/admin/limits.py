@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin import widgets
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -11,11 +12,14 @@ from django.utils import timezone
 
 from nodes.models import Node
 from scheduling import reservations
-from scheduling.admin.base import SettingsAdmin
+from scheduling.admin.base import SettingsAdmin, SettingsForm, rolled_back
+from scheduling.admin.node_lists import HostListField, add_listed_nodes
 from scheduling.config import cluster_config
 from scheduling.core import units
 from scheduling.core.errors import RequestError
+from scheduling.forms.form_fields import DurationField
 from scheduling.models import Limit, Reservation
+from scheduling.reservations import changing
 from scheduling.reservations.occupied import Occupied
 
 
@@ -38,6 +42,7 @@ class NewReservationForm(forms.ModelForm):  # type: ignore[type-arg]
         required=False,
         help_text="Whole, unless you give a number of cores.",
     )
+    host_list = HostListField()
     cores = forms.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
 
     def full_clean(self) -> None:
@@ -45,6 +50,7 @@ class NewReservationForm(forms.ModelForm):  # type: ignore[type-arg]
         super().full_clean()
         if not self.is_bound or self.errors:
             return
+        add_listed_nodes(self.cleaned_data)
         node_names = [node.name for node in self.cleaned_data["nodes"]]
         cores = self.cleaned_data["cores"]
         if not (node_names or cores):
@@ -66,11 +72,43 @@ class NewReservationForm(forms.ModelForm):  # type: ignore[type-arg]
         return Occupied()
 
 
+class ChangeReservationForm(SettingsForm):
+    """Changes an admin's reservation. Validating it tries the change, and undoes that."""
+
+    admin_user: User
+    new_start = forms.SplitDateTimeField(required=False, widget=widgets.AdminSplitDateTime)
+    new_length = DurationField(required=False, help_text="HH:MM:SS.")
+    new_nodes = HostListField("New nodes", "Such as n[001-400]. It then holds these, whole.")
+
+    def clean(self) -> Any:
+        try:
+            with rolled_back():
+                self.make_change()
+        except RequestError as error:
+            raise forms.ValidationError(f"It cannot be changed: {error}.") from None
+        return super().clean()
+
+    def make_change(self) -> None:
+        data, stored = self.cleaned_data, Reservation.objects.get(pk=self.instance.pk)
+        change = changing.Change(data.get("new_start"), data.get("new_length"))
+        if nodes := data.get("new_nodes"):
+            change.resources = reservations.whole_nodes([node.name for node in nodes])
+        if data.get("ignores_jobs", stored.ignores_jobs) != stored.ignores_jobs:
+            change.ignores_jobs = data["ignores_jobs"]
+        if change != changing.Change():
+            changing.change(stored, change, self.admin_user, timezone.get_current_timezone())
+
+
+def _may_change_terms(request: HttpRequest, reservation: Reservation | None) -> bool:
+    is_admins = reservation and not reservation.project_id and reservation.ends_at > timezone.now()
+    return bool(is_admins and request.user.is_superuser)
+
+
 @admin.register(Reservation)
 class ReservationAdmin(SettingsAdmin):
     """Creates, approves and deletes reservations.
 
-    A reservation's times and nodes are fixed when it is made. One with jobs cannot be deleted here.
+    The times and nodes of a lead's reservation are fixed. One with jobs cannot be deleted here.
     """
 
     list_display = ("title", "approved", "holds", "period", "owner", "project")
@@ -120,13 +158,18 @@ class ReservationAdmin(SettingsAdmin):
         fields_when_new = (
             "name",
             "maintenance",
+            "ignores_jobs",
             "starts_at",
             "duration_seconds",
             "recurrence",
             "nodes",
+            "host_list",
             "cores",
         )
-        return (*(self.get_readonly_fields(request, obj) or fields_when_new), "users", "projects")
+        fields = self.get_readonly_fields(request, obj) or fields_when_new
+        if _may_change_terms(request, obj):
+            fields += ("new_start", "new_length", "new_nodes", "ignores_jobs")
+        return (*fields, "users", "projects")
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         if request.method == "POST" and self.has_add_permission(request):
@@ -139,11 +182,15 @@ class ReservationAdmin(SettingsAdmin):
         if obj is None:
             given = {"owner": request.user, "occupied": vars(request).get("occupied")}
             kwargs["form"] = type("Form", (NewReservationForm,), given)
+        elif _may_change_terms(request, obj):
+            kwargs["form"] = type("Form", (ChangeReservationForm,), {"admin_user": request.user})
         return super().get_form(request, obj, change, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Reservation, form: Any, change: bool) -> None:
-        if not change:  # Afterwards only its lists of users and projects can change.
+        if not change:
             reservations.save(obj)
+        elif isinstance(form, ChangeReservationForm):
+            form.make_change()
 
     def delete_model(self, request: HttpRequest, obj: Reservation) -> None:
         reservations.delete_unchecked(obj, cast(User, request.user))

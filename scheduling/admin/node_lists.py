@@ -13,9 +13,12 @@ from scheduling.dialects import hostlist
 class HostListField(forms.CharField):
     """A host list, which is cleaned into the nodes that it names."""
 
-    def __init__(self) -> None:
-        help_text = "Such as n[001-400],g1. They are added to the nodes chosen above."
-        super().__init__(label="Nodes by host list", required=False, help_text=help_text)
+    def __init__(
+        self,
+        label: str = "Nodes by host list",
+        help_text: str = "Such as n[001-400],g1. They are added to the nodes chosen above.",
+    ) -> None:
+        super().__init__(label=label, required=False, help_text=help_text)
 
     def clean(self, value: Any) -> list[Node]:
         text = super().clean(value)

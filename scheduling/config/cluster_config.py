@@ -79,8 +79,8 @@ class ClusterConfig:
             new._read_site_limits()
         if Part.MEMBERS in changes:
             new._read_member_limits(changes[Part.MEMBERS])
-        has_same_gpus = new.cluster.mixed_gpus == self.cluster.mixed_gpus
-        new._read_reservations(changes.get(Part.RESERVATIONS, set()) if has_same_gpus else None)
+        has_same_hosts = new.cluster.hosts is self.cluster.hosts
+        new._read_reservations(changes.get(Part.RESERVATIONS, set()) if has_same_hosts else None)
         if Part.USERS in changes:
             new._read_users()
         if Part.PROJECTS in changes:

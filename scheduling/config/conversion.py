@@ -14,6 +14,7 @@ from scheduling.models import Limit, Membership, ParallelEnvironment, Queue, Res
 from scheduling.planner import cluster as planning
 from scheduling.planner import gpu_choice
 from scheduling.planner.cluster import UNLIMITED, Host, ResourceRule
+from scheduling.planner.reservation_placement import whole_node
 
 
 def resource_rules(resources: Iterable[Resource]) -> dict[str, ResourceRule]:
@@ -88,6 +89,9 @@ def advance_reservation(
         part["node"]: gpu_choice.as_held_on(hosts.get(part["node"]), part["amounts"])
         for part in reservation.placement
     }
+    for part in reservation.placement:  # A node's size may have changed, or become known, since.
+        if part.get("is_whole") and (host := hosts.get(part["node"])):
+            parts[host.id] = gpu_choice.as_held_on(host, whole_node(host))
     project = reservation.project
     payer = planning.Owner(reservation.owner.username, project.name) if project else None
     return planning.AdvanceReservation(str(reservation), times, parts, payer, reservation.queue)

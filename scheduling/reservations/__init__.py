@@ -1,7 +1,8 @@
 """Creating, approving and deleting advance reservations.
 
 A reservation that cannot be honoured is refused, with a message that names the conflict. times.py
-works out when a reservation is on, and leads.py has the rules for those that project leads make.
+works out when a reservation is on, leads.py has the rules for those that project leads make, and
+changing.py changes an admin's.
 """
 
 import copy
@@ -11,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
 from functools import partial
+from typing import Any
 
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
@@ -42,6 +44,7 @@ from scheduling.reservations.occupied import Occupied, locked_after
 from scheduling.reservations.times import occurrences
 
 MAX_UNAPPROVED = 20  # Reservations of one lead that wait for approval.
+Part = dict[str, Any]  # An entry of `Reservation.placement`.
 
 
 def unexpired() -> QuerySet[Reservation]:
@@ -90,8 +93,8 @@ def prepare(
         _check_name(reservation.name)
     occupied = occupied or Occupied()
     config = occupied.config
-    reservation.request_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
-    _place(reservation, spec, occurrences(reservation, zone), zone, occupied)
+    reservation.request_json = request_as_json(spec)
+    place(reservation, spec, occurrences(reservation, zone), zone, occupied)
     if reservation.project and leads.explain_approval_needed(reservation, config):
         reservation.approved = False
         if unexpired().filter(owner=owner, approved=False).count() >= MAX_UNAPPROVED:
@@ -99,11 +102,17 @@ def prepare(
             raise RequestError(ErrorCode.LIMIT, message)
 
 
+def request_as_json(spec: JobSpec) -> str:
+    return json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
+
+
 def _check_owner(reservation: Reservation, invited: Sequence[Project]) -> None:
     """Refuse an owner who may not make the reservation. For a lead, set the project that pays."""
     if not reservation.owner.is_superuser:
         if reservation.maintenance:
             raise RequestError(ErrorCode.PERMISSION, "only admins make maintenance windows")
+        if reservation.ignores_jobs:
+            raise RequestError(ErrorCode.PERMISSION, "only admins may ignore running jobs")
         reservation.project = leads.paying_project(reservation.owner, invited)
 
 
@@ -142,7 +151,34 @@ def _resolve_request(
     return resolved
 
 
-def _place(
+def what_is_in_the_way(reservation: Reservation, occupied: Occupied) -> ResourceMap:
+    """Return the other reservations, with the running jobs unless it ignores those."""
+    resource_map = occupied.resource_map
+    return ResourceMap(resource_map.cluster) if reservation.ignores_jobs else resource_map
+
+
+def _place_on_whole_nodes(
+    reservation: Reservation, names: Sequence[str], resource_map: ResourceMap, zone: tzinfo
+) -> None:
+    """Give an admin the named nodes, whichever queues they are in and whatever their state."""
+    cluster, times = resource_map.cluster, reservation.times
+    check_node_names(names)
+    by_name = {host.name: host.id for host in cluster.hosts}  # Nodes may share a host's own name.
+    ids = {by_name[name] for name in names if name in by_name}
+    ids |= cluster.index.called([name for name in names if name not in by_name])
+    reservation.placement = [
+        {"node": host.id, "name": host.name, "amounts": reservation_placement.whole_node(host)}
+        | {"is_whole": True}
+        for host in cluster.hosts
+        if host.id in ids
+    ]
+    parts = {part["node"]: cluster.vector(part["amounts"]) for part in reservation.placement}
+    _, overlapping = reservation_placement.conflicts(resource_map, ids, times)
+    if overlapping or not reservation_placement.is_free(resource_map, parts, times):
+        raise conflict_error(resource_map, ids, times, zone)
+
+
+def place(
     reservation: Reservation,
     spec: JobSpec,
     times: reservation_placement.Times,
@@ -150,12 +186,15 @@ def _place(
     occupied: Occupied,
 ) -> None:
     """Choose nodes that are free in every occurrence. A lead's must also keep within the limits."""
-    config, resource_map = occupied.config, occupied.resource_map
+    config, resource_map = occupied.config, what_is_in_the_way(reservation, occupied)
     cluster = config.cluster
     first_start, _ = times[0]
     _, last_end = times[-1]
     reservation.times = times
     reservation.ends_at = datetime.fromtimestamp(last_end, UTC)
+    if not reservation.project and spec.required_hosts and spec == whole_nodes(spec.required_hosts):
+        _place_on_whole_nodes(reservation, spec.required_hosts, resource_map, zone)
+        return
     resolved = _resolve_request(reservation, copy.deepcopy(spec), config)
     first_limit_error = ""
     while placement := reservation_placement.find_resources(resource_map, resolved, times):
@@ -187,16 +226,14 @@ def _place(
         resolved = ResolvedRequest(cluster, resolved.request, remaining)
     if first_limit_error:
         raise RequestError(ErrorCode.LIMIT, first_limit_error)
-    raise RequestError(ErrorCode.CONFLICT, _describe_conflict(resource_map, resolved, times, zone))
+    raise conflict_error(resource_map, reservation_placement.usable_hosts(resolved), times, zone)
 
 
-def _describe_conflict(
-    resource_map: ResourceMap,
-    resolved: ResolvedRequest,
-    times: reservation_placement.Times,
-    zone: tzinfo,
-) -> str:
-    jobs, reservation_names = reservation_placement.conflicts(resource_map, resolved, times)
+def conflict_error(
+    resource_map: ResourceMap, hosts: set[int], times: reservation_placement.Times, zone: tzinfo
+) -> RequestError:
+    """Return the refusal that names what is in the way on these nodes."""
+    jobs, reservation_names = reservation_placement.conflicts(resource_map, hosts, times)
     first_start, _ = times[0]
     parts = [f"the reservation {name}" for name in reservation_names]
     for job, end in jobs:
@@ -206,7 +243,8 @@ def _describe_conflict(
             until = datetime.fromtimestamp(end, zone)
             parts.append(f"job {job}, which may run until {until:%F %T}")
     more = f"; and {len(parts) - 5} more" if len(parts) > 5 else ""
-    return f"it conflicts with {'; '.join(parts[:5]) or 'other use of a shared resource'}{more}"
+    obstacles = "; ".join(parts[:5]) or "other use of a shared resource"
+    return RequestError(ErrorCode.CONFLICT, f"it conflicts with {obstacles}{more}")
 
 
 def save(reservation: Reservation) -> None:
@@ -251,18 +289,10 @@ def _describe(reservation: Reservation) -> str:
     return f"{size}, from {start:%F %R %Z} for {duration}{count}"
 
 
-def create(
-    reservation: Reservation,
-    spec: JobSpec,
-    zone: tzinfo,
-    users: Sequence[str] = (),
-    projects: Sequence[str] = (),
-    users_by: str = "profile__account",
-) -> None:
-    """Prepare and store a reservation that the named users and projects may use.
-
-    `users_by` is the field of `User` that the names in `users` are values of.
-    """
+def find_invited(
+    users: Sequence[str], projects: Sequence[str], users_by: str = "profile__account"
+) -> tuple[list[User], list[Project]]:
+    """Return the named users and projects. `users_by` is the field of `User` that is named."""
     invited_users = User.objects.filter(**{f"{users_by}__in": users})
     invited_projects = list(Project.objects.filter(name__in=projects))
     invited_projects.sort(key=lambda project: projects.index(project.name))
@@ -273,6 +303,19 @@ def create(
     if unknown:
         message = f"there is no user or project {excerpt(unknown[0])}"
         raise RequestError(ErrorCode.PROJECT, message)
+    return list(invited_users), invited_projects
+
+
+def create(
+    reservation: Reservation,
+    spec: JobSpec,
+    zone: tzinfo,
+    users: Sequence[str] = (),
+    projects: Sequence[str] = (),
+    users_by: str = "profile__account",
+) -> None:
+    """Prepare and store a reservation that the named users and projects may use."""
+    invited_users, invited_projects = find_invited(users, projects, users_by)
     _check_owner(reservation, invited_projects)  # Before the costly reading of all running jobs.
     with locked_after(partial(prepare, reservation, spec, zone, invited_projects)):
         save(reservation)
@@ -285,7 +328,7 @@ def approve(reservation: Reservation, admin: User) -> None:
     if not admin.is_superuser:
         raise RequestError(ErrorCode.PERMISSION, "only an admin may approve a reservation")
 
-    def place(occupied: Occupied) -> None:
+    def place_anew(occupied: Occupied) -> None:
         if not unexpired().filter(pk=reservation.pk, approved=False).exists():
             raise RequestError(ErrorCode.STATE, f"{reservation} does not wait for approval")
         reservation.refresh_from_db()
@@ -293,9 +336,9 @@ def approve(reservation: Reservation, admin: User) -> None:
         zone = timezone.get_current_timezone()
         times = [(max(start, now), end) for start, end in reservation.times if end > now]
         spec = spec_adapter().validate_python(json.loads(reservation.request_json))
-        _place(reservation, spec, times, zone, occupied)
+        place(reservation, spec, times, zone, occupied)
 
-    with locked_after(place):
+    with locked_after(place_anew):
         reservation.approved = True
         reservation.save()
         _mail_owner(reservation, "approved", f"{admin} has approved {_describe(reservation)}.")

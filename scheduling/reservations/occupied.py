@@ -14,7 +14,7 @@ from scheduling import planner_input
 from scheduling.config import cluster_config
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import Attempt
-from scheduling.planner.resource_map import ResourceMap
+from scheduling.planner.resource_map import ResourceMap, RunningJob
 
 MAX_TRIES = 3  # If the settings change this often in a row, all is read under the lock.
 
@@ -25,6 +25,7 @@ class Occupied:
     def __init__(self) -> None:
         self.config = cluster_config.current()
         self.resource_map = ResourceMap(self.config.cluster)
+        self.taken_off: list[RunningJob] = []  # The runs of a reservation that is being changed.
         self._last_attempt_id = 0
         self.add_new_runs()
 

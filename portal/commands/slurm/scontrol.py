@@ -25,6 +25,7 @@ OPTIONS = OptionTable(
     "       scontrol update JobId=JOB KEY=VALUE ...\n"
     "       scontrol update NodeName=NODES State=DRAIN|RESUME [Reason=TEXT]\n"
     "       scontrol create reservation StartTime=TIME Duration=TIME Nodes=NODES|CoreCnt=N ...\n"
+    "       scontrol update ReservationName=NAME KEY=VALUE ...\n"
     "       scontrol delete ReservationName=NAME\n"
     "       scontrol write batch_script JOB -\n"
     "       scontrol listpids [JOB[.STEP]]\n"
@@ -62,6 +63,12 @@ def run(call: Call) -> int:
     if verb in ("show", "sho", "sh") and words:
         return scontrol_show.run(call, words, one_line="oneliner" in options)
     if verb == "update":
+        if noun in ("reservation", "res"):  # Its name may follow as a word of its own.
+            has_name = len(words) > 1 and "=" not in words[1]
+            words = [f"reservation={words[1]}", *words[2:]] if has_name else words[1:]
+        keys = {word.partition("=")[0].lower() for word in words}
+        if keys & {"reservationname", "reservation", "res"} and not keys & {"job", "jobid"}:
+            return reservations.update(call, parse_pairs(words))
         return scontrol_update.run(call, words)
     if verb == "create" and noun.startswith("res"):
         return reservations.create(call, parse_pairs(words if "=" in noun else words[1:]))
