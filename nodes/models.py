@@ -145,7 +145,7 @@ class Node(models.Model):
         return self.name
 
     def clean(self) -> None:
-        if self.local == bool(self.ssh):
+        if (self.local and self.ssh) or not (self.has_login or self.drained):
             raise ValidationError({"ssh": "Give either an SSH login or `local`, but not both."})
         if not isinstance(self.features, list) or any(type(f) is not str for f in self.features):
             raise ValidationError({"features": 'Give a list of words, such as ["avx512"].'})
@@ -181,6 +181,11 @@ class Node(models.Model):
         else:
             return
         raise ValidationError({"gpu_types": problem})
+
+    @property
+    def has_login(self) -> bool:
+        """Whether it can be reached. Only a drained node, such as an imported one, may not."""
+        return self.local or bool(self.ssh)
 
     @property
     def total_cpus(self) -> int | None:
@@ -292,4 +297,5 @@ class Node(models.Model):
         spool = self.spool
         if self.local and not spool:
             spool = str(settings.FAIRWAY_HOME / "spool" / str(self.pk or "portal"))
-        return Target(f"{site_id}-{self.pk}", self.ssh, self.host_key, spool, settings.SSH_KEY_FILE)
+        owner = f"{site_id}-{self.pk}"
+        return Target(owner, self.ssh, self.host_key, spool, settings.SSH_KEY_FILE, self.has_login)

@@ -75,6 +75,7 @@ class Target:
     host_key: str
     spool: str
     key_file: Path
+    has_login: bool = True  # An imported node has none, and is never contacted.
 
 
 class Stream(Protocol):
@@ -103,6 +104,8 @@ class Connection(abc.ABC):
 
 def connect(target: Target) -> Connection:
     """Connect to a node, creating its spool and installing the agent if necessary."""
+    if not target.has_login:
+        raise NodeError("it has no login yet: give it one with `fairway node add`")
     return _SshConnection(target) if target.ssh else _LocalConnection(target)
 
 

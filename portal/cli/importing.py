@@ -1,4 +1,4 @@
-"""`fairway import`: brings in users, projects or past jobs from files."""
+"""`fairway import`: brings in users, projects, past jobs or Slurm's settings from files."""
 
 import getpass
 import sys
@@ -9,11 +9,14 @@ from django.core.exceptions import ValidationError
 from nodes.models import plain_name
 from portal.cli import CommandError
 from portal.cli.admin import migrate
-from scheduling.importing import importer
+from scheduling.admin import site_changes
+from scheduling.config.change_checks import Contradiction
+from scheduling.importing import importer, slurm_conf
 from scheduling.importing.history import READERS
 from scheduling.importing.report import Report
 from scheduling.importing.sources import Source
 from scheduling.models.people import check_time_zone
+from scheduling.sitefile import schema
 
 
 def _validate_options(options: Namespace) -> None:
@@ -21,7 +24,7 @@ def _validate_options(options: Namespace) -> None:
     for flag, value, applies, check in (
         ("--time-zone", options.time_zone, options.kind == "sacct", check_time_zone),
         ("--project", options.project, is_history, plain_name),
-        ("--bind", options.bind, not is_history, bool),
+        ("--bind", options.bind, options.kind in ("users", "projects"), bool),
     ):
         if value and not applies:
             raise CommandError(f"{flag} has no meaning for {options.kind}")
@@ -50,6 +53,33 @@ def _print_report(report: Report) -> None:
 def run(options: Namespace) -> None:
     _validate_options(options)
     migrate()
+    report = _import_settings(options) if options.kind == "slurm-conf" else _import_records(options)
+    _print_report(report)
+    if report.bad_count:
+        sys.exit(1)
+
+
+def _import_settings(options: Namespace) -> Report:
+    path, *others = options.files
+    if others:
+        raise CommandError("name only slurm.conf: gres.conf and topology.conf are read beside it")
+    report = Report(all_or_nothing=True)
+    tables = slurm_conf.translate(path, report)
+    if not report.bad_count:
+        try:
+            file = schema.parse(tables)
+            changes, warnings = site_changes.apply(file, prune=False, dry_run=not options.apply)
+        except (schema.SiteFileError, Contradiction) as error:
+            report.add_bad_line(str(path), None, error)
+        else:
+            for title, lines in (("Changes", changes), ("Warnings", warnings)):
+                for line in lines:
+                    report.add(title, line)
+            report.has_news, report.is_applied = bool(changes), options.apply
+    return report
+
+
+def _import_records(options: Namespace) -> Report:
     done = 0
 
     def show_progress(records: int) -> None:
@@ -74,6 +104,4 @@ def run(options: Namespace) -> None:
         raise CommandError(f"stopped after {done:,} records; {advice}") from None
     if sys.stderr.isatty():
         print(end="\x1b[K", file=sys.stderr, flush=True)  # Erase the progress line.
-    _print_report(report)
-    if report.bad_count:
-        sys.exit(1)
+    return report

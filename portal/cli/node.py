@@ -48,7 +48,8 @@ def show(options: Namespace) -> None:
         memory = node.total_mem_bytes
         row = [node.name, state, str(len(jobs.get(node.pk, ())))]
         row += ["-" if cores is None else str(cores), units.format_size(memory) if memory else "-"]
-        rows.append([*row, str(node.total_gpus), confinement(node), node.ssh or "local", note])
+        login = "local" if node.local else node.ssh or "-"
+        rows.append([*row, str(node.total_gpus), confinement(node), login, note])
     print_table(rows)
     if not site_is_up:
         print("`fairway up` is not running here, so no node's link is known.", file=sys.stderr)

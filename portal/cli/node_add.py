@@ -165,7 +165,8 @@ def _make_candidate(
     """
     address = (login.host.lower(), login.port)
     named = by_name.get(options.name or _default_name(login.host))
-    node = named if named and _address(named) == address else by_address.get(address)
+    is_named = named and (_address(named) == address or not named.has_login)
+    node = named if is_named else by_address.get(address)
     node = node or Node(name=options.name or _default_name(login.host))
     spool = options.spool or node.spool
     scratch = options.scratch or node.scratch
@@ -257,7 +258,7 @@ def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
     name = host.name or str(host.facts["hostname"]).partition(".")[0]
     node = Node.objects.filter(name=name).first() or Node(name=name, host_key=host.host_key)
     is_new = node.pk is None
-    if not is_new:
+    if node.has_login:
         if _address(node) != (host.login.host.lower(), host.login.port):
             raise ValidationError(
                 f"there is a node {node} already, at {node.ssh or 'this machine'}: "
@@ -273,7 +274,7 @@ def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
                 "its running jobs would be lost with another login or spool: "
                 f"`fairway node drain {node}`, and wait for them"
             )
-    if is_new or keys.parse_login(node.ssh).user != host.login.user:
+    if not node.ssh or keys.parse_login(node.ssh).user != host.login.user:
         # Any change of this field, even of its spelling, makes the scheduler reconnect.
         node.ssh = host.ssh
     node.host_key = host.host_key

@@ -87,7 +87,7 @@ def _add_job_commands(job: argparse.ArgumentParser) -> None:
 
 def _add_import_options(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    kinds = ("users", "projects", "sacct", "pbs", "sge")
+    kinds = ("users", "projects", "sacct", "pbs", "sge", "slurm-conf")
     option("kind", type=str.lower, choices=kinds, metavar="KIND", help=", ".join(kinds))
     option("files", nargs="+", type=Path, metavar="FILE", help="plain, or .gz")
     option("--apply", action="store_true", help="do it; otherwise it is only a preview")
@@ -163,7 +163,9 @@ def build() -> tuple[argparse.ArgumentParser, list[str]]:
     site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
     _add_node_commands(add("node", "", "Add, list, drain, resume or remove nodes."))
     _add_job_commands(add("job", "", "Checkpoint or migrate running jobs."))
-    _add_import_options(add("import", "importing.run", "Bring in users, projects or past jobs."))
+    _add_import_options(
+        add("import", "importing.run", "Bring in users, projects, past jobs or slurm.conf.")
+    )
     add("doctor", "doctor.run", "Check the set-up, and compare the database with the nodes.")
     backup = add("backup", "backup.save", "Save the whole site in one file, while it runs.")
     backup.add_argument(

@@ -37,6 +37,8 @@ RUNS = {
     "checkpoints.md": ("admin", 1101),
     "monitoring.md": ("admin", 1201),
     "importing.md": ("admin", 1301),
+    "moving-from-slurm.md": ("admin", 1851),
+    "site-file.md": ("admin", 1861),
     "heterogeneous-jobs.md": ("user1", 1901),
 }
 ELSEWHERE = {

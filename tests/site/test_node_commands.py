@@ -13,7 +13,7 @@ from nodes.agent.file_ops.server import sftp_server
 from tests.support.hosts import Network
 from tests.support.servers import Sshd
 from tests.support.site import Shell
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, until
 
 pytestmark = pytest.mark.needs("sshd")
 RUN = 'eval "$SSH_ORIGINAL_COMMAND"'
@@ -253,3 +253,16 @@ def test_a_name_is_looked_up_and_its_first_part_names_the_node(site, network):
     site.program = [*head.prefix(), *site.program]
     assert "the name c2.cluster.test does not resolve" in refusal(add(site, "c[1-2].cluster.test"))
     assert exported(site)["c1"]["ssh"] == "root@c1.cluster.test"
+
+
+def test_a_node_from_slurm_conf_waits_until_it_is_added(world, site, new_sshd):
+    sh, sshd = Shell(site.up(), world.directory()), new_sshd()
+    conf = f"TmpFS={site.scratch}\nNodeName=c1 CPUs=3\nPartitionName=old Nodes=c1\n"
+    site.fairway("import", "slurm-conf", sh.write("slurm.conf", conf), "--apply")
+    until(lambda: "no login yet" in node(site, "list").stdout)
+    job_id = sh.submit("sbatch -p old -o out --wrap 'echo $SLURMD_NODENAME $TMPDIR'")
+    assert add(site, "--name", "c1", sshd.login).returncode == 0
+    node(site, "resume", "c1")
+    assert site.wait(job_id)["state"] == "completed"
+    assert sh.read("out").startswith(f"c1 {site.scratch}/")
+    assert exported(site)["c1"]["cpus"] == 3
