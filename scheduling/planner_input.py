@@ -49,6 +49,7 @@ def to_running_job(attempt: Attempt, config: ClusterConfig, now: datetime) -> Ru
             stop_at=int(attempt.preempt_at.timestamp()) if attempt.preempt_at else None,
             seconds_left=seconds_left if attempt.preempted else None,
             charged=attempt.charged_so_far,
+            billing=attempt.billing,
             leader=job.leader_id if job.het_size else 0,
         )
 

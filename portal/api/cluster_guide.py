@@ -137,6 +137,7 @@ class GuideSerializer(serializers.Serializer[guide.Guide]):
     queues = QueueTermsSerializer(many=True)
     limits = CapSerializer(many=True)
     projects = BalanceSerializer(many=True)
+    billing = serializers.ListField(child=CharField(), help_text="What a job pays for, in words.")
     nodes = NodeKindSerializer(many=True)
     extras = ExtraSerializer(many=True)
     parallel_environments = ParallelEnvironmentSerializer(many=True)

@@ -14,6 +14,7 @@ from portal.config import home
 from scheduling.accounting import days, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.lifecycle.admission import chargeable_projects
+from scheduling.planner.billing import billing_in
 from scheduling.planner.cluster import UNLIMITED
 
 
@@ -51,6 +52,7 @@ class Guide:
     queues: list[QueueTerms]
     limits: list[UserLimit]
     projects: list[Balance]
+    billing: list[str]
     nodes: list[hardware.NodeGroup]
     extras: list[hardware.RequestableResource]
     parallel_environments: list[hardware.Environment]
@@ -81,6 +83,16 @@ def _balances(user: User, config: ClusterConfig) -> list[Balance]:
     return balances
 
 
+def _billing(names: list[str], config: ClusterConfig) -> list[str]:
+    """Return a sentence for each way in which these queues charge."""
+    by_rule: dict[str, list[str]] = {}
+    for name in names:
+        by_rule.setdefault(billing_in(config.cluster, name).describe(), []).append(name)
+    if len(by_rule) == 1:
+        return [f"A job pays for {rule}." for rule in by_rule]
+    return [f"In {', '.join(each)}, a job pays for {rule}." for rule, each in by_rule.items()]
+
+
 def build_guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
     """Return the user's guide. The example scripts are for `queue`, or else for the default one."""
     terms = queues.queue_terms(user, config)
@@ -105,6 +117,7 @@ def build_guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
         queues=terms,
         limits=queues.limits_for(user, queues_with_nodes, config),
         projects=projects,
+        billing=_billing(queues_with_nodes, config),
         nodes=node_groups,
         extras=hardware.requestable_resources(node_groups, config),
         parallel_environments=hardware.environments(queues_with_nodes, config),

@@ -13,6 +13,7 @@ from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.core.size import Size
 from scheduling.lifecycle.admission import Admitted, admit
 from scheduling.lifecycle.submit import account_of
+from scheduling.planner import billing
 from scheduling.planner.bounds import largest_size, longest_run, smallest_size
 from scheduling.planner.cluster import UNLIMITED
 from scheduling.planner.matching import resolve
@@ -71,7 +72,7 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
         warnings.append(
             f"it has {len(quotes)} components: the fields show the first, and the size is of all"
         )
-    rate = charging.rate(largest)
+    rate = charging.Rate(*map(sum, zip(*(quote.rate for quote in quotes), strict=True)))
     core_hours = hours and hours * rate.cores
     gpu_hours = hours and hours * rate.gpus
     if _may_lose_work(spec, config):
@@ -114,6 +115,7 @@ class _Quote(NamedTuple):
     """The most that one task or component can get, and for how long."""
 
     largest: Size
+    rate: charging.Rate
     seconds: int | None
     may_be_less: bool
     is_known: bool  # False while its nodes have not reported their cores.
@@ -130,7 +132,9 @@ def _quote(admitted: Admitted, config: ClusterConfig) -> _Quote:
     smallest = [smallest_size(cluster, resolved, candidate) for candidate in resolved.candidates]
     may_be_less = any((s.cores, s.gpus) != (largest.cores, largest.gpus) for s in smallest)
     seconds = longest_run(cluster, resolved, spec.walltime_seconds)
-    return _Quote(largest, seconds, may_be_less, is_known)
+    ranges = [billing.rate_range(cluster, resolved, each) for each in resolved.candidates]
+    cores = max((each.most.cores for each in ranges), default=largest.cores)
+    return _Quote(largest, charging.Rate(cores, largest.gpus), seconds, may_be_less, is_known)
 
 
 def _may_lose_work(spec: JobSpec, config: ClusterConfig) -> bool:

@@ -110,6 +110,6 @@ def _net_weight(charges: QuerySet[Charge]) -> float:
         attempt = entry.attempt
         if attempt and attempt.ended_at:
             seconds = attempt.running_seconds
-            cost = charging.cost(attempt.size, seconds)
+            cost = charging.cost(attempt.rate, seconds)
             total += ledger.weight_on(entry.day, cost, seconds, attempt.ended_at.timestamp())
     return total

@@ -92,7 +92,7 @@ def write_entries(entries: Sequence[Charge]) -> None:
 def add_to_jobs(attempts: Iterable[Attempt]) -> None:
     """Add attempts that have just ended to their jobs' totals. Call before saving the jobs."""
     for attempt in attempts:
-        cost = charging.cost(attempt.size, attempt.charged_seconds)
+        cost = charging.cost(attempt.rate, attempt.charged_seconds)
         attempt.job.core_seconds += cost.core_seconds
         attempt.job.idle_core_seconds += idle_core_seconds(attempt)
 
@@ -142,8 +142,10 @@ def _new_entries(attempt: Attempt, total_seconds: int, until: float) -> list[Cha
         # given back on the day before that midnight.
         since = until = since - 1
     entries = []
+    charged = attempt.charged_so_far
     for part in days.divide(new_seconds, since, until):
-        cost = charging.cost(attempt.size, part.seconds)
+        cost = charging.cost(attempt.rate, part.seconds, after=charged)
+        charged += part.seconds
         entry = Charge(
             project_id=job.project_id,
             user_id=job.owner_id,

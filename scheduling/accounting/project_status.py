@@ -103,12 +103,12 @@ def _running_attempts(project: Project, today: date) -> _RunningAttempts:
     reserved = NO_COST
     oldest = now
     for attempt in open_attempts.read(project):
-        uncharged.append((attempt.size, ledger.uncharged_seconds(attempt, now)))
+        uncharged.append((attempt.rate, ledger.uncharged_seconds(attempt, now)))
         # In the project's own reservation, the reserved charge is the reservation's.
         if not cluster.is_prepaid(project.name, str(attempt.reservation)):
             walltime = attempt.walltime_seconds or INFINITE_SECONDS
             seconds = seconds_to_cover(walltime, attempt.charged_so_far)
-            reserved = reserved.plus(charging.cost(attempt.size, seconds))
+            reserved = reserved.plus(charging.cost(attempt.rate, seconds))
         oldest = min(oldest, attempt.dispatched_at)
     first_day = min(today, days.day_at(oldest.timestamp()))
     return _RunningAttempts(charging.total_cost(uncharged), reserved, first_day)

@@ -14,8 +14,7 @@ from django.db.models import F, QuerySet
 from scheduling.accounting import balances, days, ledger
 from scheduling.config.audit import SYSTEM_ACTOR
 from scheduling.core import charging
-from scheduling.core.charging import NO_COST, Cost
-from scheduling.core.size import Size
+from scheduling.core.charging import NO_COST, Cost, Rate
 from scheduling.models import Attempt, Charge, Project, Reservation
 from scheduling.planner.cluster import UNLIMITED
 
@@ -25,7 +24,7 @@ class _Run(NamedTuple):
 
     start: float
     end: float
-    size: Size
+    rate: Rate
 
 
 class _IdlePeriod(NamedTuple):
@@ -49,19 +48,19 @@ def _runs_in(reservation: Reservation, *, include_running: bool) -> list[_Run]:
         return []
     attempts = Attempt.objects.filter(reservation=reservation.pk).exclude(ended_at__lt=since)
     rows = attempts.values_list(
-        "started_at", "ended_at", "running_seconds", "ncpus", "mem_bytes", "ngpus"
+        "started_at", "ended_at", "running_seconds", "ncpus", "billing", "ngpus"
     )
     runs = []
-    for started_at, ended_at, running_seconds, cores, mem_bytes, gpus in rows:
+    for started_at, ended_at, running_seconds, cores, billing, gpus in rows:
         if started_at and (ended_at or include_running):
             start = started_at.timestamp()
             end = start + int(running_seconds) if ended_at else UNLIMITED
-            runs.append(_Run(start, end, Size(cores, mem_bytes, gpus)))
+            runs.append(_Run(start, end, Rate(cores if billing is None else billing, gpus)))
     return runs
 
 
-def _paid_size(reservation: Reservation) -> Size:
-    return reservation.size._replace(cores=reservation.paid_cores)
+def _rate(reservation: Reservation) -> Rate:
+    return Rate(reservation.paid_cores, reservation.gpus)
 
 
 def _idle_periods(
@@ -69,7 +68,7 @@ def _idle_periods(
 ) -> Iterator[_IdlePeriod]:
     """Yield the periods from the reservation's last charge up to `until`."""
     since = reservation.charged_until.timestamp() if reservation.charged_until else 0
-    size = _paid_size(reservation)
+    rate = _rate(reservation)
     last_run_end = max((run.end for run in runs), default=0)
     for opens, closes in reservation.times:
         start = max(opens, since)
@@ -77,16 +76,16 @@ def _idle_periods(
         if start < end:
             for period in days.between(start, end):
                 runs_then = runs if period.start < last_run_end else ()
-                yield _IdlePeriod(period.day, _idle_cost(size, period, runs_then), period.end)
+                yield _IdlePeriod(period.day, _idle_cost(rate, period, runs_then), period.end)
 
 
-def _idle_cost(size: Size, period: days.DayPeriod, runs: Sequence[_Run]) -> Cost:
-    """Return the cost of holding `size` for the period, less what the runs pay for themselves."""
-    held = [(size, period.end - period.start)]
+def _idle_cost(rate: Rate, period: days.DayPeriod, runs: Sequence[_Run]) -> Cost:
+    """Return the cost of the period at that rate, less what the runs pay for themselves."""
+    held = [(rate, period.end - period.start)]
     for run in runs:
         overlap = min(period.end, run.end) - max(period.start, run.start)
         if overlap > 0:
-            held.append((run.size, -overlap))
+            held.append((run.rate, -overlap))
     cost = charging.total_cost(held)
     return Cost(max(cost.core_seconds, 0), max(cost.gpu_seconds, 0))
 
@@ -132,7 +131,7 @@ def _uncharged_runs(only: Project | None) -> Iterator[tuple[str, Cost]]:
         assert reservation.charged_until
         for attempt in running.filter(reservation=reservation.pk, job__project=reservation.project):
             seconds = reservation.charged_until.timestamp() - ledger.uncharged_since(attempt)
-            yield str(reservation.project), charging.cost(attempt.size, max(round(seconds), 0))
+            yield str(reservation.project), charging.cost(attempt.rate, max(round(seconds), 0))
 
 
 def unreserved_balances(today: date, only: Project | None = None) -> dict[str, Cost]:
@@ -147,7 +146,7 @@ def unreserved_balances(today: date, only: Project | None = None) -> dict[str, C
 def charge(reservation: Reservation, until: float) -> None:
     """Charge for the reservation's idle time up to a Unix time. Call under the scheduler lock."""
     assert reservation.project_id
-    core_rate = charging.rate(_paid_size(reservation)).cores
+    core_rate = reservation.paid_cores
     entries: dict[date, Charge] = {}
     for period in _idle_periods(reservation, until, _runs_in(reservation, include_running=True)):
         if period.cost == NO_COST:

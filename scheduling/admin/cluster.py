@@ -45,8 +45,18 @@ class SiteAdmin(SettingsAdmin):
         prefixes_by_title = {
             "What a job gets by default": ("default_",),
             "Scheduling": (
-                *("max_array", "max_queued", "lead_", "backfill", "fair_share", "age_", "overload"),
+                *(
+                    "max_array",
+                    "max_queued",
+                    "lead_",
+                    "backfill",
+                    "fair_share",
+                    "age_",
+                    "size_",
+                    "overload",
+                ),
             ),
+            "Charging": ("billing",),
             "Scripts": ("prolog", "epilog", "health", "fence", "reboot", "script"),
             "Failures and checkpoints": ("node_grace", "kill", "max_proc", "checkpoint"),
             "Submit filter": ("submit_filter",),

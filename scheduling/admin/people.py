@@ -26,6 +26,7 @@ class ProfileInline(admin.StackedInline):  # type: ignore[type-arg]
 
     model = Profile
     verbose_name = "Jobs run as"
+    autocomplete_fields = ("default_project",)
 
     def has_add_permission(self, request: HttpRequest, obj: object = None) -> bool:
         """Allow only superusers, since binding an account gives access to its files."""

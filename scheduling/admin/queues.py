@@ -103,6 +103,7 @@ class QueueAdmin(SettingsAdmin):
                 )
             },
         ),
+        ("Charging", {"fields": ("billing", "billing_weights")}),
         ("Checkpoints", {"fields": ("checkpoint", "checkpoint_interval_seconds")}),
     )
 

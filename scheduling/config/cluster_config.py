@@ -101,9 +101,11 @@ class ClusterConfig:
         self._hosts_by_size: dict[str, list[Host]] = {}
 
     def _read_site(self) -> None:
-        self.site = site = Site.objects.get()
-        policy = planning.Policy(site.backfill_depth, site.fair_share_points, site.age_points)
-        self.cluster = self.cluster.revised(policy=policy)
+        self.site = Site.objects.get()
+        self._renew_policy()
+
+    def _renew_policy(self) -> None:
+        self.cluster = self.cluster.revised(policy=conversion.policy(self.site, self.cluster.hosts))
 
     def _read_queues(self) -> None:
         self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
@@ -141,6 +143,7 @@ class ClusterConfig:
         if not has_same_order or any(hosts.get(pk) is not old_hosts.get(pk) for pk in read):
             in_order = (hosts.get(pk) if pk in read else old_hosts.get(pk) for pk in self.nodes)
             self.cluster = self.cluster.revised(hosts=tuple(filter(None, in_order)))
+            self._renew_policy()
 
     def _read_site_limits(self) -> None:
         old = {rule.name: rule for rule in self._site_limits}

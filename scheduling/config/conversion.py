@@ -9,8 +9,17 @@ from django.db.models import QuerySet
 
 from nodes.models import Node
 from scheduling.core import gpu_types
+from scheduling.core.charging import Billing
 from scheduling.core.limit_types import CORES
-from scheduling.models import Limit, Membership, ParallelEnvironment, Queue, Reservation, Resource
+from scheduling.models import (
+    Limit,
+    Membership,
+    ParallelEnvironment,
+    Queue,
+    Reservation,
+    Resource,
+    Site,
+)
 from scheduling.planner import cluster as planning
 from scheduling.planner import gpu_choice
 from scheduling.planner.cluster import UNLIMITED, Host, ResourceRule
@@ -21,6 +30,20 @@ def resource_rules(resources: Iterable[Resource]) -> dict[str, ResourceRule]:
     """Convert the site's resources. One that `means` another is only an alias for it."""
     rules = {r.name: ResourceRule(r.kind, r.total) for r in resources if not r.means}
     return {**rules, planning.SCRATCH: ResourceRule("size")}
+
+
+def policy(site: Site, hosts: Iterable[Host]) -> planning.Policy:
+    """Convert the site's settings. A job's size is its part of the cores of these nodes."""
+    known = (host.cores for host in hosts if host.capacity[planning.CPUS] < UNLIMITED)
+    return planning.Policy(
+        site.backfill_depth,
+        site.fair_share_points,
+        site.age_points,
+        max_age_seconds=site.age_ceiling_seconds,
+        points_per_core=site.size_points and site.size_points / (sum(known) or 1),
+        half_life_seconds=site.fair_share_half_life_seconds,
+        billing=Billing.parse(site.billing, site.billing_weights),
+    )
 
 
 def queue_rules(queues: Iterable[Queue]) -> dict[str, planning.QueueRule]:
@@ -39,6 +62,7 @@ def queue_rules(queues: Iterable[Queue]) -> dict[str, planning.QueueRule]:
             preemption=queue.preemption,
             grace_seconds=queue.preemption_grace_seconds,
             min_walltime_seconds=queue.min_walltime_seconds or 0,
+            billing=Billing.parse(queue.billing, queue.billing_weights) if queue.billing else None,
         )
         for queue in queues
     }

@@ -21,7 +21,6 @@ from scheduling.config import cluster_config
 from scheduling.config.settings_log import Part
 from scheduling.core import charging
 from scheduling.core.charging import COST_UNITS, Cost
-from scheduling.core.size import Size
 from scheduling.db.locking import scheduler_lock
 from scheduling.importing import pbs, sacct, sge
 from scheduling.importing.names import NameMapper
@@ -171,7 +170,7 @@ class HistoryImporter:
             if self._is_first_sight(seen, f"{run.original_id} {run.user}"):
                 self.counts["jobs"] += 1
             for day, seconds, _ in divide(int(run.seconds), run.started or run.ended, run.ended):
-                cost = charging.cost(Size(run.ncpus, run.mem_bytes, run.ngpus), seconds)
+                cost = charging.cost(charging.Rate(run.ncpus, run.ngpus), seconds)
                 self.core_seconds[entry.project, day] += cost.core_seconds
                 self.gpu_seconds[entry.project, day] += cost.gpu_seconds
 

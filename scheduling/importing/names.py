@@ -38,6 +38,10 @@ class NameMapper:
         self._default_project_by_user = dict(
             newest_first.values_list("user__username", "project__name")
         )
+        chosen = Profile.objects.exclude(default_project=None)
+        self._default_project_by_user.update(
+            chosen.values_list("user__username", "default_project__name")
+        )
         self._spellings = {
             kind: {name.lower(): name for name in known}
             for kind, known in (("projects", self.projects), ("queues", self.queues))

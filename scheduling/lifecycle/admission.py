@@ -23,7 +23,7 @@ from scheduling.dialects import checkpointing, hostlist
 from scheduling.lifecycle import feasibility, het_admission, queue_terms, submit_filter, unix_groups
 from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
 from scheduling.models import Project, Queue
-from scheduling.planner import limits, matching
+from scheduling.planner import billing, limits, matching
 from scheduling.planner.bounds import longest_run, smallest_size
 from scheduling.planner.cluster import INFINITE_SECONDS, UNLIMITED, Owner
 from scheduling.planner.placement import place_on_idle_cluster
@@ -134,7 +134,9 @@ def _line_number_of(subject: str, submission: Submission) -> int | None:
 
 def chargeable_projects(user: User, config: ClusterConfig) -> list[Project]:
     """Return the projects that the user may charge, with the user's default project first."""
-    return list(dict.fromkeys([*config.member_projects(user.pk), *config.open_projects]))
+    projects = dict.fromkeys([*config.member_projects(user.pk), *config.open_projects])
+    default_id = user.profile.default_project_id if hasattr(user, "profile") else None
+    return sorted(projects, key=lambda project: project.pk != default_id)
 
 
 def _choose_project(spec: JobSpec, owner: User, config: ClusterConfig) -> Project:
@@ -351,7 +353,8 @@ def _check_fit(spec: JobSpec, owner: Owner, config: ClusterConfig) -> str:
     seconds = longest_run(cluster, resolved, spec.walltime_seconds) or INFINITE_SECONDS
     for scope in cluster.scopes(owner, candidate.queue):
         min_size = smallest_size(cluster, resolved, candidate)
-        if message := limits.explain_over_limit(scope, min_size, seconds):
+        rate = billing.rate_range(cluster, resolved, candidate).least
+        if message := limits.explain_over_limit(scope, min_size, rate, seconds):
             raise RequestError(ErrorCode.LIMIT, message)
     return hostlist.fold(assignment.host.name for assignment in assignments)
 

@@ -80,6 +80,7 @@ def dispatch(
         ncpus=sum(assignment.cores for assignment in assignments),
         mem_bytes=sum(assignment.amounts[MEM_DIM] for assignment in assignments),
         ngpus=sum(assignment.amounts[GPU_DIM] for assignment in assignments),
+        billing=start.rate(changes.config.cluster).cores,
         walltime_seconds=start.seconds if start.seconds < INFINITE_SECONDS else None,
         epoch=changes.scheduler_state.epoch,
         reservation=int(job.spec.reservation) if job.spec.reservation else None,

@@ -100,7 +100,8 @@ class AccountingCache:
     def charge(self, attempt: Attempt, seconds: int, config: ClusterConfig) -> None:
         """Count a charge. Call before the ledger brings the attempt's charge up to `seconds`."""
         owner = config.owner(attempt.job.owner_id, attempt.job.project_id)
-        cost = charging.cost(attempt.size, seconds - attempt.charged_so_far)
+        charged = attempt.charged_so_far
+        cost = charging.cost(attempt.rate, seconds - charged, after=charged)
         is_prepaid = config.cluster.is_prepaid(owner.project, str(attempt.reservation))
         self._budgets.charge(owner, cost, is_prepaid=is_prepaid)
         if attempt.ended_at and attempt.lost_by_site:  # It is about to be refunded.
@@ -111,7 +112,7 @@ class AccountingCache:
         owner = config.owner(attempt.job.owner_id, attempt.job.project_id)
         if balance := self._budgets.balances.get(owner.project):
             left = balance.minus(resource_map.reserved_charges.get(owner.project, NO_COST))
-            pays_for_gpus = charging.rate(attempt.size).gpus > 0
+            pays_for_gpus = attempt.rate.gpus > 0
             if left.core_seconds < 0 or (pays_for_gpus and left.gpu_seconds < 0):
                 return f"the allocation of {owner.project}"
         reserved = resource_map.reserved_charges.get(owner, NO_COST)

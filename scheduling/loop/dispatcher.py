@@ -106,7 +106,10 @@ class Dispatcher:
             for name, reservation in new.reservations.items()
             if reservation is not old.reservations.get(name)
         ]
-        has_new_ageing = new.policy.age_points != old.policy.age_points
+        has_new_ageing = any(
+            getattr(new.policy, name) != getattr(old.policy, name)
+            for name in ("age_points", "max_age_seconds", "points_per_core")
+        )
         if Part.EVERYTHING in changes:
             self._stale_jobs += self.backlog.by_job
             self._stale_classes = []
@@ -228,6 +231,7 @@ class Dispatcher:
             return []
         uncharged = chain(self.active_jobs.attempts.values(), changes.ended)
         self.accounting.refresh_fair_share(self.backlog, uncharged, self.config, changes.now)
+        self.backlog.set_time(changes.now.timestamp())
         started: list[Attempt] = []
         while True:
             decided = self._plan(changes)

@@ -8,7 +8,7 @@ from functools import cached_property
 from django.db import models
 
 from nodes.models import Node
-from scheduling.core import gpu_types
+from scheduling.core import charging, gpu_types
 from scheduling.core.size import Size
 from scheduling.dialects.base import NodeShare
 from scheduling.models.fields import OsTextField
@@ -29,6 +29,9 @@ class Attempt(models.Model):
     ncpus = models.PositiveIntegerField("cores")
     mem_bytes = models.PositiveBigIntegerField("memory")
     ngpus = models.PositiveIntegerField("GPUs")
+    billing = models.FloatField(
+        null=True, help_text="The cores that it pays for. Empty: those that it has."
+    )
     epoch = models.PositiveBigIntegerField()
     reservation = models.PositiveBigIntegerField(null=True, help_text="Its number.")
 
@@ -184,6 +187,11 @@ class Attempt(models.Model):
     def size(self) -> Size:
         """What it was granted on all of its nodes."""
         return Size(self.ncpus, self.mem_bytes, self.ngpus)
+
+    @property
+    def rate(self) -> charging.Rate:
+        """What a second of it costs, as was decided at its start."""
+        return charging.Rate(self.ncpus if self.billing is None else self.billing, self.ngpus)
 
     @property
     def charged_seconds(self) -> int:

@@ -142,7 +142,7 @@ class Reservation(models.Model):
         return Size(self.cores, mem_bytes, self.gpus)
 
     @property
-    def paid_cores(self) -> int:
+    def paid_cores(self) -> float:
         """The cores charged for: more than `cores` if it holds a larger share of the memory."""
         return sum(part.get("paid_cores", part["amounts"]["cpus"]) for part in self.placement)
 

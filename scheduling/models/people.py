@@ -19,6 +19,7 @@ from django.utils.text import capfirst
 
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import values
+from scheduling.models.projects import Project
 
 
 class Profile(models.Model):
@@ -30,6 +31,14 @@ class Profile(models.Model):
         max_length=64,
         db_index=True,
         validators=[RegexValidator(r"\A\w[\w.@-]*\$?\Z", "This is not a Unix account's name.")],
+    )
+    default_project = models.ForeignKey(
+        Project,
+        models.SET_NULL,
+        null=True,
+        blank=True,
+        related_name="+",
+        help_text="For jobs that name none, while the user may use it. Empty: their first.",
     )
     default_qos = models.ForeignKey(
         "Qos",

@@ -23,6 +23,7 @@ from django.db import models
 from nodes.models import Node, plain_name
 from scheduling.dialects import checkpointing
 from scheduling.models.projects import Project
+from scheduling.models.site import BILLING_CHOICES, billing_weights_field, checked_weights
 
 MAX_PREEMPTION_TIER = 100
 
@@ -113,6 +114,13 @@ class Queue(models.Model):
     checkpoint_interval_seconds = models.PositiveBigIntegerField(
         "checkpoint interval", null=True, blank=True, help_text="Empty: no periodic checkpoints."
     )
+    billing = models.CharField(
+        max_length=16,
+        choices=BILLING_CHOICES,
+        blank=True,
+        help_text="What its jobs pay for. Empty: as the site has it, with the site's weights.",
+    )
+    billing_weights = billing_weights_field()
     enabled = models.BooleanField(default=True, help_text="Takes new jobs.")
     started = models.BooleanField(default=True, help_text="Starts the jobs that it has.")
 
@@ -128,6 +136,7 @@ class Queue(models.Model):
         return self.preemption_tier or int(self.urgent)
 
     def clean(self) -> None:
+        self.billing_weights = checked_weights(self.billing, self.billing_weights)
         minimum = self.min_walltime_seconds or 0
         maximum = self.max_walltime_seconds
         default = self.default_walltime_seconds

@@ -9,6 +9,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator, RegexVa
 from django.db import models
 
 from nodes.models import plain_name
+from scheduling.core import charging
 from scheduling.indices import MAX_TASKS
 
 
@@ -42,6 +43,33 @@ def _retention_field(
         help_text=f"In days. {what} Empty: for ever.",
         **options,
     )
+
+
+BILLING_CHOICES = [
+    (charging.NODE_SHARE, "node_share: a job's largest share of each node"),
+    (charging.SUM, "sum: the sum of its weighted resources"),
+    (charging.MAX, "max: the largest of its weighted resources"),
+]
+MIN_HALF_LIFE_SECONDS = 12 * 3600  # The ledger's sums are by day.
+
+
+def billing_weights_field() -> "models.JSONField[Any, Any]":
+    return models.JSONField(
+        default=dict,
+        blank=True,
+        help_text='For sum or max: {"cores": 1, "mem_gb": 0.25, "gpus": 8, "gpu:a100": 16}.'
+        " Left out, a core is 1 and the rest are free.",
+    )
+
+
+def checked_weights(rule: str, weights: object) -> object:
+    """Return the value of `billing_weights` to store, or raise ValidationError."""
+    weights = {} if weights is None else weights
+    try:
+        charging.Billing.parse(rule, weights)
+    except ValueError as error:
+        raise ValidationError({"billing_weights": f"{error}."}) from None
+    return weights
 
 
 class Site(models.Model):
@@ -111,6 +139,26 @@ class Site(models.Model):
     age_points = models.PositiveIntegerField(
         default=1000, validators=[MinValueValidator(1)], help_text="The priority for a week's wait."
     )
+    age_ceiling_seconds = models.PositiveBigIntegerField(
+        "age ceiling", default=0, help_text="A longer wait gains no more priority. 0: no ceiling."
+    )
+    size_points = models.IntegerField(
+        default=0,
+        help_text="The priority for asking for all cores. Below 0 favours small jobs.",
+    )
+    fair_share_half_life_seconds = models.PositiveBigIntegerField(
+        "fair share half-life",
+        default=7 * 86400,
+        validators=[MaxValueValidator(3650 * 86400)],
+        help_text="After this long, past use counts half. 0: it counts for ever.",
+    )
+    billing = models.CharField(
+        max_length=16,
+        choices=BILLING_CHOICES,
+        default=charging.NODE_SHARE,
+        help_text="What a job pays for in core-hours and in fair share, from its start.",
+    )
+    billing_weights = billing_weights_field()
     node_grace_seconds = models.PositiveBigIntegerField(
         "node grace", default=300, help_text="The silence after which a node's jobs count as lost."
     )
@@ -229,6 +277,10 @@ class Site(models.Model):
         return self.name
 
     def clean(self) -> None:
+        self.billing_weights = checked_weights(self.billing, self.billing_weights)
+        if 0 < (self.fair_share_half_life_seconds or 0) < MIN_HALF_LIFE_SECONDS:
+            problem = "Give 12 hours or more, or 0 for no decay."
+            raise ValidationError({"fair_share_half_life_seconds": problem})
         for name in (
             "prolog",
             "epilog",

@@ -15,12 +15,18 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from scheduling.planner.cluster import INFINITE_SECONDS, Cluster, Owner
+from scheduling.planner.cluster import INFINITE_SECONDS, Cluster, Owner, Policy
 from scheduling.planner.matching import ResolvedRequest
 from scheduling.planner.prefix_minimum import MAX_KEY, PrefixMinimum
-from scheduling.planner.priority import owner_head_start, request_head_start
+from scheduling.planner.priority import (
+    capped_arrival,
+    earliest_counted,
+    owner_head_start,
+    request_head_start,
+)
 
 MAX_SHARED_CLASSES = 1000  # An owner's further classes go into a list of their own.
+CEILING_STEP_SECONDS = 60  # How often the jobs at a ceiling on age are ranked anew.
 
 
 class JobClass(NamedTuple):
@@ -32,6 +38,8 @@ class JobClass(NamedTuple):
     may_be_shortened: bool = False  # The walltime is a default, and yields to a reservation's end.
     # Those of a heterogeneous job, which is in the backlog once, under its first component's id.
     components: tuple["JobClass", ...] = ()
+    # Set only under a ceiling on age, where an older job no longer makes up for a lowered priority.
+    lowered_by: int = 0
 
 
 class PendingJob(NamedTuple):
@@ -48,10 +56,24 @@ class PendingJob(NamedTuple):
 Head = tuple[float, int, int, "JobClassQueue"]
 
 
+class _Ceiling:
+    """The ceiling on age by which a backlog is sorted at present."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.earliest = -math.inf
+
+    def arrival(self, pending: PendingJob) -> float:
+        if self.earliest == -math.inf:
+            return pending.since
+        return capped_arrival(self.policy, pending.since, pending.own_priority, self.earliest)
+
+
 class _OwnersJobs:
     """What the backlog keeps for one owner."""
 
-    def __init__(self, head_start: float) -> None:
+    def __init__(self, head_start: float, ceiling: _Ceiling) -> None:
+        self.ceiling = ceiling  # That of the whole backlog.
         self.head_start = head_start
         self.shared: set[JobClassQueue] = set()  # The classes that are in their requests' lists.
         # The jobs in order of arrival, by own priority. A negative one is counted as 0.
@@ -101,12 +123,15 @@ class JobClassQueue:
         return self.job_class.resolved if self.is_shared else self.job_class.owner
 
     def rank(self, pending: PendingJob) -> float:
-        return pending.since - self.head_start - self.owners_jobs.head_start
+        owners_jobs = self.owners_jobs
+        return owners_jobs.ceiling.arrival(pending) - self.head_start - owners_jobs.head_start
 
     def head(self) -> Head:
         """An owner's own list is sorted without the owner's head start, which may thus change."""
         first = self.pending_jobs[0]
-        key = self.rank(first) if self.is_shared else first.since - self.head_start
+        key = self.owners_jobs.ceiling.arrival(first) - self.head_start
+        if self.is_shared:
+            key -= self.owners_jobs.head_start
         return key, first.job, self.job_class.seconds, self
 
 
@@ -116,6 +141,7 @@ class Backlog:
     def __init__(self, cluster: Cluster, factors: Mapping[Owner, float] | None = None) -> None:
         self.cluster = cluster
         self.factors = factors or {}  # Each owner's fair-share factor.
+        self._ceiling = _Ceiling(cluster.policy)
         self.version = 0  # It rises whenever a job is added, changed or removed.
         self.class_queues: dict[JobClass, JobClassQueue] = {}
         self.by_owner: dict[Owner, _OwnersJobs] = {}
@@ -134,6 +160,8 @@ class Backlog:
         """Add a job, or replace its entry."""
         self.remove(pending.job)
         self.version += 1
+        if pending.own_priority < 0 and self.cluster.policy.max_age_seconds:
+            job_class = job_class._replace(lowered_by=-pending.own_priority)
         class_queue = self.class_queues.get(job_class) or self._add_class(job_class)
         is_new_head = not class_queue.pending_jobs or pending < class_queue.pending_jobs[0]
         if is_new_head and class_queue.pending_jobs:
@@ -199,6 +227,17 @@ class Backlog:
         if cluster.policy != old_policy:
             self._renew_owners(list(self.by_owner))
 
+    def set_time(self, now: float) -> None:
+        """Sort the classes anew from time to time, if the site has a ceiling on age."""
+        policy, ceiling = self.cluster.policy, self._ceiling
+        earliest = earliest_counted(policy, now)
+        is_recent = ceiling.earliest <= earliest < ceiling.earliest + CEILING_STEP_SECONDS
+        if earliest == ceiling.earliest or (is_recent and policy is ceiling.policy):
+            return
+        ceiling.policy, ceiling.earliest = policy, earliest
+        for heads in self.lists.values():
+            heads[:] = sorted(class_queue.head() for *_, class_queue in heads)
+
     def set_factors(self, factors: Mapping[Owner, float]) -> None:
         """Sort the classes anew, after a change of fair share."""
         changed = [o for o in self.by_owner if factors.get(o) != self.factors.get(o)]
@@ -229,7 +268,7 @@ class Backlog:
     def _add_class(self, job_class: JobClass) -> JobClassQueue:
         owner = job_class.owner
         if owner not in self.by_owner:
-            self.by_owner[owner] = _OwnersJobs(self._owner_head_start(owner))
+            self.by_owner[owner] = _OwnersJobs(self._owner_head_start(owner), self._ceiling)
         owners_jobs = self.by_owner[owner]
         head_start = self._request_head_start(job_class.resolved)
         class_queue = JobClassQueue(job_class, head_start, owners_jobs)

@@ -14,6 +14,7 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 from scheduling.core import gpu_types, units
+from scheduling.core.charging import CORES_ALONE, Billing
 from scheduling.core.limit_types import LIMIT_TYPES, LimitType
 from scheduling.planner.host_index import HostIndex
 
@@ -112,6 +113,7 @@ class QueueRule:
     preemption: str = ""  # How its jobs are preempted: suspend, requeue, cancel, or never.
     grace_seconds: int = 0
     min_walltime_seconds: int = 0
+    billing: Billing | None = None  # None means the site's.
 
     def preempt_mode(self, *, is_rerunnable: bool, is_in_reservation: bool) -> str:
         """Return how one of the queue's jobs would be preempted, or "" if it never is."""
@@ -204,11 +206,17 @@ class AdvanceReservation:
 
 @dataclass(frozen=True)
 class Policy:
-    """The site's backfill depth, and the weights of the formula in priority.py."""
+    """The site's backfill depth and billing, and the weights of the formula in priority.py."""
 
     backfill_depth: int = 5
     fair_share_points: int = 3500  # For a fair-share factor of 1.
-    age_points: int = 1000  # For each week of waiting, with no ceiling, so that no job starves.
+    age_points: int = 1000  # For each week of waiting.
+    max_age_seconds: int = (
+        0  # A longer wait gains no more. 0 is no ceiling, so that no job starves.
+    )
+    points_per_core: float = 0
+    half_life_seconds: int = WEEK  # After this long, past use counts half. With 0 it never decays.
+    billing: Billing = CORES_ALONE
 
 
 @dataclass(frozen=True)

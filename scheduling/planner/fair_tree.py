@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from scheduling.planner.cluster import WEEK, Owner
 
-HALF_LIFE = WEEK  # After this many seconds, past usage counts half.
+# The ledger stores its weights for this half-life, whichever the site has: see `reweighted`.
+STORED_HALF_LIFE = WEEK
 
 
 class Account(NamedTuple):
@@ -29,15 +30,30 @@ class FairShareRank(NamedTuple):
     rank: int = 0  # For users only. The best has the number of users, and the worst has 1.
 
 
-def weight(start: float, end: float, at: float) -> float:
+def weight(start: float, end: float, at: float, half_life: int = STORED_HALF_LIFE) -> float:
     """Return the decayed seconds that use from `start` to `end` counts for at the time `at`."""
-    rate = math.log(2) / HALF_LIFE
-    return math.exp((start - at) * rate) * math.expm1((end - start) * rate) / rate
+    if not half_life:
+        return end - start
+    rate = math.log(2) / half_life
+    return math.exp((end - at) * rate) * -math.expm1((start - end) * rate) / rate
 
 
-def decay(age_seconds: float) -> float:
-    """Return the fraction of a weight that is left after that long."""
-    return math.pow(0.5, age_seconds / HALF_LIFE)
+def decay(age_seconds: float, half_life: int = STORED_HALF_LIFE) -> float:
+    """Return the fraction of a weight that is left after that long. A half-life of 0 keeps all."""
+    return math.pow(0.5, age_seconds / half_life) if half_life else 1
+
+
+def reweighted(stored: float, core_seconds: float, age_seconds: float, half_life: int) -> float:
+    """Return what a day's charges count for, given their stored weight and the age of the day.
+
+    The weight of each core-second says when they were used, on average. So a new half-life applies
+    to all past use at once, and no entry is rewritten.
+    """
+    if half_life == STORED_HALF_LIFE:
+        return stored * decay(age_seconds)
+    if stored * core_seconds > 0:
+        age_seconds -= STORED_HALF_LIFE * math.log2(stored / core_seconds)
+    return core_seconds * decay(max(age_seconds, 0), half_life)
 
 
 def _levels(accounts: Sequence[Account]) -> list[tuple[float, Account]]:

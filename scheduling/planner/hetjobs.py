@@ -26,7 +26,6 @@ from scheduling.planner.placement import (
     NodeAvailability,
     idle_availability,
     place,
-    size_of,
 )
 from scheduling.planner.resource_map import POOL
 from scheduling.planner.search import Search, Snapshot, Start, fits_in_pool
@@ -110,7 +109,7 @@ def _place_one(component: Component, nodes: _Nodes, taken: dict[int, Vector]) ->
         remainders = map(remainder, nodes(job_class, candidate))
         left = (node for node in remainders if node.free[CPU_DIM] >= least_cores)
         if assignments := place(job_class.resolved, candidate.rule, left):
-            if not candidate.is_allowed_size or candidate.is_allowed_size(size_of(assignments)):
+            if not candidate.is_allowed_size or candidate.is_allowed_size(assignments):
                 return _Place(candidate, assignments)
     return None
 
@@ -256,7 +255,7 @@ def _are_allowed(search: Search, starts: list[Start]) -> bool:
             if least.reason or not search.is_allowed(start):
                 return False
             if search.snapshot.has_limits:
-                search.resource_map.count(start.to_running_job())
+                search.resource_map.count(start.to_running_job(cluster=search.cluster))
     return True
 
 

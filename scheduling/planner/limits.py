@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from scheduling.core import charging
-from scheduling.core.charging import COST_UNITS, NO_COST, Cost
+from scheduling.core.charging import COST_UNITS, NO_COST, Cost, Rate
 from scheduling.core.limit_types import NO_USAGE, LimitType, LimitUsage
 from scheduling.core.size import Size
 from scheduling.core.wait_reasons import Reason, WaitReason
@@ -30,19 +30,18 @@ class Allowance(NamedTuple):
     budget: Cost = _UNLIMITED_BUDGET  # What is left of its allocation and its owner's cap.
     seconds: int = 0  # The running time that the budget must cover.
 
-    def permits(self, size: Size) -> bool:
-        """Tell whether the job could start at that size."""
+    def permits(self, size: Size, rate: Rate) -> bool:
+        """Tell whether the job could start at that size and rate."""
         wanted = LimitUsage.of_job(size)
         if any(each.amount_in(wanted) > max(left, 0) for each, left in self.headroom):
             return False
-        cost = charging.cost(size, self.seconds)
+        cost = charging.cost(rate, self.seconds)
         return all(amount <= max(left, 0) for amount, left in zip(cost, self.budget, strict=True))
 
     def max_slots(self, slot: Size) -> int:
-        """Return how many slots of that size the job could have."""
+        """Return how many slots of that size the limits leave the job, whatever they cost."""
         per_slot = LimitUsage(0, *slot)
         pairs = [(left, each.amount_in(per_slot)) for each, left in self.headroom]
-        pairs += zip(self.budget, charging.cost(slot, self.seconds), strict=True)
         return min((left // amount for left, amount in pairs if amount), default=UNLIMITED)
 
 
@@ -55,9 +54,10 @@ def allowance(
     job_class: JobClass,
     queue: str,
     size: Size,
+    rate: Rate,
     now: int,
 ) -> Allowance:
-    """Check a job that would start now, at that size and in that queue."""
+    """Check a job that would start now, at that size and rate and in that queue."""
     cluster, owner = resource_map.cluster, job_class.owner
     if owner in budgets.non_members:
         text = f"Its owner is no longer a member of the project {owner.project}"
@@ -82,7 +82,7 @@ def allowance(
 
     seconds = max(seconds_to_cover(job_class.seconds), 1)
     budget = _remaining_budget(
-        resource_map, budgets, job_class, scopes, charging.cost(size, seconds)
+        resource_map, budgets, job_class, scopes, charging.cost(rate, seconds)
     )
     if isinstance(budget, Reason):
         return Allowance(budget)
@@ -153,13 +153,13 @@ def reserved_under(
     return LimitUsage(0, *(max(accumulate(amounts, initial=0)) for amounts in by_resource))
 
 
-def explain_over_limit(scope: Scope, size: Size, walltime_seconds: int) -> str:
+def explain_over_limit(scope: Scope, size: Size, rate: Rate, walltime_seconds: int) -> str:
     """Say why a job could not start under a limit even if nothing else had run, or return ""."""
     rule = scope.rule
     for limit_type, cap in rule.running_caps:
         if limit_type.amount_in(LimitUsage.of_job(size)) > cap:
             return f"the job alone is over {scope.describe_cap(limit_type)}"
-    wanted = charging.cost(size, seconds_to_cover(walltime_seconds)).core_seconds
+    wanted = charging.cost(rate, seconds_to_cover(walltime_seconds)).core_seconds
     if wanted > rule.core_seconds:
         over = f"over the {rule.noun} of {hours(rule.core_seconds)} {scope}"
         return f"the job alone needs {hours(wanted)} core-hours, {over}; ask for less walltime"

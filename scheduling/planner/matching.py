@@ -60,7 +60,8 @@ class CandidateQueue(NamedTuple):
     all_ids: frozenset[int]  # Of `all_hosts`.
     left_out: int = 0  # Bit N is set if the node with the id N does not suit after all.
     # Set if the job's limits would forbid some of the sizes that it could get on these nodes.
-    is_allowed_size: Callable[[Size], bool] | None = None
+    # It is given the job's assignments.
+    is_allowed_size: Callable[..., bool] | None = None
 
     def each_host(self) -> Iterable[Host]:
         """Go through `hosts` without listing them, for a caller that may stop early."""

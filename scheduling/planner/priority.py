@@ -7,6 +7,7 @@ from it. The fair-share factor is computed in fair_tree.py.
 Every job gains points for its age at the same rate, so the order changes only when fair share does.
 The backlog therefore sorts by *rank*, which does not change with time: the moment at which a job
 would have had to be submitted to have its priority from age alone. The lowest rank goes first.
+Under a ceiling on age, the ranks of the jobs that have reached it move on: see `capped_arrival`.
 
 The rank is put together from three calls of `priority`, each with only some of the inputs: the
 owner's, the request's and the job's own. So the formula must remain a sum of terms that each use
@@ -14,6 +15,7 @@ one of those groups, are 0 when their inputs are, and are linear in age. An inpu
 yet must also be passed by backlog.py and reports/estimates.py.
 """
 
+import math
 from typing import NamedTuple
 
 from scheduling.core.size import Size
@@ -29,6 +31,7 @@ class Priority(NamedTuple):
     fair_share: float
     queue: int
     own: int
+    size: float = 0
 
     @property
     def total(self) -> int:
@@ -44,21 +47,22 @@ def priority(
     size: Size = _NO_SIZE,
     own_priority: int = 0,
 ) -> Priority:
-    """Compute a job's priority. Its `size` counts for nothing at present.
+    """Compute a job's priority.
 
     A user can lower the priority, but can raise it only among their own jobs.
     """
     return Priority(
-        age=age_seconds / WEEK * policy.age_points,
+        age=min(age_seconds, policy.max_age_seconds or age_seconds) / WEEK * policy.age_points,
         fair_share=fair_share_factor * policy.fair_share_points,
         queue=queue_priority,
         own=min(own_priority, 0),
+        size=size.cores * policy.points_per_core,
     )
 
 
 def _as_seconds_of_age(policy: Policy, points: Priority) -> float:
     """Return how long a job must wait to gain that many points."""
-    return sum(points) * WEEK / priority(policy, age_seconds=WEEK).age
+    return sum(points) * WEEK / policy.age_points
 
 
 def owner_head_start(policy: Policy, fair_share_factor: float) -> float:
@@ -77,6 +81,22 @@ def effective_arrival(policy: Policy, eligible_since: float, own_priority: int) 
     if not own_priority:
         return eligible_since
     return eligible_since - _as_seconds_of_age(policy, priority(policy, own_priority=own_priority))
+
+
+def earliest_counted(policy: Policy, now: float) -> float:
+    """Return the time before which waiting gains a job nothing."""
+    return now - policy.max_age_seconds if policy.max_age_seconds else -math.inf
+
+
+def capped_arrival(policy: Policy, arrival: float, own_priority: int, earliest: float) -> float:
+    """Apply the ceiling on age to an `effective_arrival`, given the `earliest_counted` time.
+
+    Jobs at the ceiling keep their order of arrival, by a margin that is worth next to no points.
+    """
+    excess = effective_arrival(policy, earliest, own_priority) - arrival
+    if excess <= 0:
+        return arrival
+    return arrival + excess - (excess + (own_priority > 0)) * 1e-6
 
 
 def ahead_of_lesser_jobs(arrival: float, first_lesser_arrival: float) -> float:

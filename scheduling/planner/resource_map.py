@@ -7,7 +7,7 @@ from operator import add, neg, sub
 from typing import NamedTuple, TypeVar
 
 from scheduling.core import charging
-from scheduling.core.charging import NO_COST, OPEN_ENDED_SECONDS, Cost
+from scheduling.core.charging import NO_COST, OPEN_ENDED_SECONDS, Cost, Rate
 from scheduling.core.limit_types import NO_USAGE, LimitUsage
 from scheduling.core.size import Size
 from scheduling.planner.cluster import (
@@ -54,6 +54,7 @@ class RunningJob(NamedTuple):
     seconds_left: int | None = None  # Its remaining walltime, while it is suspended by preemption.
     charged: int = 0  # How many of its seconds are in the ledger already.
     leader: int = 0  # If it is a component of a heterogeneous job, the id of the first one.
+    billing: float | None = None  # The cores that it pays for, if not those that it has.
 
     @property
     def size(self) -> Size:
@@ -62,6 +63,10 @@ class RunningJob(NamedTuple):
             mem_bytes += amounts[MEM_DIM]
             gpus += amounts[GPU_DIM]
         return Size(self.cores, mem_bytes, gpus)
+
+    @property
+    def rate(self) -> Rate:
+        return Rate(self.cores if self.billing is None else self.billing, self.size.gpus)
 
     def holdings(self, amounts: Vector) -> tuple[Vector, list[Event]]:
         """Return what it holds now of its `amounts` on a node, and the events that free them."""
@@ -94,8 +99,8 @@ class _Group(NamedTuple):
 
 
 def _usage_and_cost(run: RunningJob) -> tuple[LimitUsage, Cost]:
-    size = run.size
-    return LimitUsage.of_job(size), charging.cost(size, seconds_to_cover(run.seconds, run.charged))
+    seconds = seconds_to_cover(run.seconds, run.charged)
+    return LimitUsage.of_job(run.size), charging.cost(run.rate, seconds)
 
 
 class ResourceMap:

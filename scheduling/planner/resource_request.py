@@ -41,6 +41,7 @@ class ResourceRequest:
     threads_per_cpu: int = 1
     exclusive: bool = False
     all_memory: bool = False
+    mem_is_default: bool = False  # The job asked for none, which bears on its charge.
     hosts: tuple[str, ...] = ()
     required_hosts: tuple[str, ...] = ()
     excluded_hosts: tuple[str, ...] = ()
@@ -179,6 +180,7 @@ def to_resource_request(spec: JobSpec, resources: Mapping[str, ResourceRule]) ->
         topology=topology if any(topology) else (),
         exclusive=spec.exclusive,
         all_memory=spec.mem_per_node_bytes == 0,
+        mem_is_default=spec.mem_is_default and spec.mem_per_node_bytes is None,
         hosts=tuple(spec.hosts),
         required_hosts=tuple(spec.required_hosts),
         excluded_hosts=tuple(spec.excluded_hosts),

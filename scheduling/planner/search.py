@@ -8,9 +8,11 @@ from itertools import chain
 from operator import ge, itemgetter
 from typing import Any, NamedTuple
 
+from scheduling.core.charging import Rate
 from scheduling.core.size import Size
+from scheduling.planner import billing
 from scheduling.planner.backlog import JobClass
-from scheduling.planner.bounds import largest_size, min_slots, smallest_size, whole_node_size
+from scheduling.planner.bounds import largest_size, min_slots, smallest_size
 from scheduling.planner.budgets import Budgets
 from scheduling.planner.cluster import (
     CPU_DIM,
@@ -19,6 +21,7 @@ from scheduling.planner.cluster import (
     MAX_CACHE_ENTRIES,
     UNLIMITED,
     Amounts,
+    Cluster,
     Vector,
 )
 from scheduling.planner.limits import NO_LIMITS, Allowance, allowance
@@ -124,7 +127,12 @@ class Start(NamedTuple):
     at: int
     seconds: int  # Its walltime, which a reservation may have shortened.
 
-    def to_running_job(self, key: object = None) -> RunningJob:
+    def rate(self, cluster: Cluster) -> Rate:
+        mem_is_default = self.job_class.resolved.request.mem_is_default
+        return billing.rate_of(cluster, self.candidate.queue, self.assignments, mem_is_default)
+
+    def to_running_job(self, key: object = None, cluster: Cluster | None = None) -> RunningJob:
+        """Pass the `cluster` if the run will count against budgets."""
         return RunningJob(
             key=key,
             job=self.job,
@@ -136,6 +144,7 @@ class Start(NamedTuple):
             started=self.at,
             end=self.at + self.seconds,
             reservation=self.job_class.resolved.request.reservation,
+            billing=self.rate(cluster).cores if cluster else None,
         )
 
 
@@ -166,24 +175,43 @@ class Search:
         if not self.snapshot.has_limits:
             return candidate, NO_LIMITS
         cluster, resolved, queue = self.cluster, job_class.resolved, candidate.queue
-        allowed = self._allowance(job_class, queue, smallest_size(cluster, resolved, candidate))
-        depends_on_nodes = resolved.request.exclusive or resolved.per_node[GPU_DIM]
-        if (
-            allowed.reason
-            or not depends_on_nodes
-            or allowed.permits(largest_size(cluster, resolved))
-        ):
+        request = resolved.request
+        least, most = billing.rate_range(cluster, resolved, candidate)
+        size = smallest_size(cluster, resolved, candidate)
+        allowed = self._allowance(job_class, queue, size, least)
+        if allowed.reason:
             return candidate, allowed
-        narrowed = candidate._replace(is_allowed_size=allowed.permits)
-        if resolved.request.exclusive:
-            nodes = idle_availability(cluster, resolved, candidate)
-            narrowed = narrowed.with_hosts(
-                n.host for n in nodes if allowed.permits(whole_node_size(n))
-            )
-        if not place_on_idle_cluster(cluster, resolved, [narrowed]):
-            if placed := place_on_idle_cluster(cluster, resolved, [candidate]):
-                _, assignments = placed  # This size gives the reason why it may not start.
-                return narrowed, self._allowance(job_class, queue, size_of(assignments))
+        if request.exclusive or resolved.per_node[GPU_DIM]:
+            size = largest_size(cluster, resolved)
+        if allowed.permits(size, most):
+            return candidate, allowed
+
+        def rate_of(assignments: list[NodeAssignment]) -> Rate:
+            return billing.rate_of(cluster, queue, assignments, request.mem_is_default)
+
+        def permits(assignments: list[NodeAssignment]) -> bool:
+            return allowed.permits(size_of(assignments), rate_of(assignments))
+
+        def may_use(node: NodeAvailability) -> bool:
+            if request.exclusive:
+                return permits([NodeAssignment(node.host, [], node.size)])
+            rate = billing.rate_on_nodes_like(cluster, resolved, queue, node.host)
+            return allowed.permits(resolved.size, rate)
+
+        def on_idle(among: CandidateQueue) -> list[NodeAssignment] | None:
+            idle = idle_availability(cluster, resolved, among)
+            return place(resolved, among.rule, idle, min_slots(resolved, among))
+
+        checked = candidate._replace(is_allowed_size=permits)
+        nodes = list(idle_availability(cluster, resolved, candidate))
+        kinds = {(node.size, node.host.kind): node for node in nodes}
+        is_usable = {kind: may_use(node) for kind, node in kinds.items()}
+        narrowed = checked.with_hosts(n.host for n in nodes if is_usable[n.size, n.host.kind])
+        placed = on_idle(narrowed)
+        if placed and (request.exclusive or permits(placed)):
+            return narrowed, allowed
+        if placed := on_idle(candidate):  # This gives the reason, if there is one.
+            return checked, self._allowance(job_class, queue, size_of(placed), rate_of(placed))
         return narrowed, allowed
 
     def allowance(self, job_class: JobClass, candidate: CandidateQueue) -> Allowance:
@@ -192,7 +220,9 @@ class Search:
 
     def least_allowance(self, job_class: JobClass, queue: str) -> Allowance:
         """Check a job's limits at the size that it asks for, which is the least that it can get."""
-        return self._allowance(job_class, queue, job_class.resolved.size)
+        size = job_class.resolved.size
+        rate = billing.requested_rate(self.cluster, queue, size)
+        return self._allowance(job_class, queue, size, rate)
 
     def allowed_candidates(
         self, job_class: JobClass, candidates: Iterable[CandidateQueue]
@@ -201,17 +231,24 @@ class Search:
         checked = (self.within_limits(job_class, candidate) for candidate in candidates)
         return [candidate for candidate, allowed in checked if not allowed.reason]
 
-    def _allowance(self, job_class: JobClass, queue: str, size: Size) -> Allowance:
+    def _allowance(self, job_class: JobClass, queue: str, size: Size, rate: Rate) -> Allowance:
         reservation = self.cluster.reservations.get(job_class.resolved.request.reservation)
         if reservation and (period := reservation.current(self.now)):  # It cannot outlast that.
             seconds_left = period.end - max(period.start, self.now)
             job_class = job_class._replace(seconds=min(job_class.seconds, seconds_left))
-        return allowance(self.resource_map, self.snapshot.budgets, job_class, queue, size, self.now)
+        return allowance(
+            self.resource_map, self.snapshot.budgets, job_class, queue, size, rate, self.now
+        )
 
     def count_as_running(self, job: int, job_class: JobClass, queue: str) -> None:
         """Count a job that has yet to start against its limits, so that no later job fills them."""
         if self.snapshot.has_limits:
             resolved = job_class.resolved
+            rates = (
+                billing.rate_range(self.cluster, resolved, candidate).least.cores
+                for candidate in resolved.candidates
+                if candidate.queue == queue
+            )
             run = RunningJob(
                 key=None,
                 job=job,
@@ -223,20 +260,20 @@ class Search:
                 started=0,
                 end=0,
                 reservation=resolved.request.reservation,
+                billing=min(rates, default=None),
             )
             self.resource_map.count(run)
 
     def is_allowed(self, start: Start) -> bool:
         """Check the limits again for a job that may have got more than it asked for."""
         resolved = start.job_class.resolved
-        request = resolved.request
-        # A range of slots has been fitted to its limits already: see `_max_slots`.
-        may_get_more_memory = (request.all_memory or request.each_node) and not request.slots
-        if not (request.exclusive or resolved.size.gpus or may_get_more_memory):
-            return True
-        size = size_of(start.assignments)
-        if self._allowance(start.job_class, start.candidate.queue, size).reason:
-            return False
+        if self.snapshot.has_limits:
+            queue, size = start.candidate.queue, size_of(start.assignments)
+            rate = start.rate(self.cluster)
+            least = billing.requested_rate(self.cluster, queue, resolved.size)
+            is_as_asked = size == resolved.size and rate == least and not size.gpus
+            if not is_as_asked and self._allowance(start.job_class, queue, size, rate).reason:
+                return False
         return self._is_as_quoted(resolved, start.assignments)
 
     def _is_as_quoted(self, resolved: ResolvedRequest, assignments: list[NodeAssignment]) -> bool:
@@ -291,7 +328,11 @@ class Search:
             shared = self.timelines[POOL]
             pool = shared.free if reservation else shared.free_from_now(now, now + length)
         nodes = self.free_nodes(resolved, candidate, now + length)
-        assignments = place(resolved, candidate.rule, nodes, _max_slots(resolved, allowed, pool))
+        max_slots = _max_slots(resolved, allowed, pool)
+        if resolved.request.slots and candidate.is_allowed_size:
+            assignments = _place_affordable_slots(resolved, candidate, list(nodes), max_slots)
+        else:
+            assignments = place(resolved, candidate.rule, nodes, max_slots)
         if not assignments or (pool and not fits_in_pool(assignments, pool)):
             return None
         start = Start(job, job_class, candidate, assignments, now, seconds)
@@ -356,7 +397,7 @@ class Search:
 
     def add_start(self, start: Start) -> None:
         """Enter a job that starts now on the draft."""
-        run = start.to_running_job()
+        run = start.to_running_job(cluster=self.cluster)
         self.book(run)
         self.resource_map.count(run)
 
@@ -453,7 +494,7 @@ class Search:
         assignments = place(resolved, candidate.rule, nodes, min_slots(resolved, candidate))
         if not assignments or not self._is_as_quoted(resolved, assignments):
             return None
-        if candidate.is_allowed_size and not candidate.is_allowed_size(size_of(assignments)):
+        if candidate.is_allowed_size and not candidate.is_allowed_size(assignments):
             return None
         return assignments
 
@@ -487,6 +528,21 @@ def _max_slots(resolved: ResolvedRequest, allowed: Allowance, pool: Vector | Non
         [has // needs for has, needs in zip(pool, slot, strict=True) if needs] if pool else []
     )
     return min([by_limits, *by_pools])
+
+
+def _place_affordable_slots(
+    resolved: ResolvedRequest, candidate: CandidateQueue, nodes: list[NodeAvailability], most: int
+) -> list[NodeAssignment] | None:
+    """Place the most slots of a range that the job's budget covers on these nodes."""
+
+    def is_too_dear(slots: int) -> bool:
+        assert candidate.is_allowed_size
+        assignments = place(resolved, candidate.rule, nodes, slots)
+        return bool(assignments) and not candidate.is_allowed_size(assignments)
+
+    most = min(most, sum(node.free[CPU_DIM] for node in nodes))
+    slots = bisect_left(range(1, most + 1), True, key=is_too_dear)
+    return place(resolved, candidate.rule, nodes, slots)
 
 
 def fits_in_pool(assignments: list[NodeAssignment], pool: Vector) -> bool:

@@ -147,9 +147,12 @@ def _planner_state_with(
             arrival = max(planner_input.effective_arrival(job, config, now) for job in jobs)
             classes = [planner_input.to_job_class(job, config) for job in jobs]
             job_class = hetjobs.whole_class(classes) if len(jobs) > 1 else classes[0]
-            waiting.append((job_class, PendingJob(arrival, jobs[0].id, tasks)))
+            waiting.append(
+                (job_class, PendingJob(arrival, jobs[0].id, tasks, jobs[0].shape.priority))
+            )
     shares = fair_share.load(config, open_attempts.read(), owners, now)
     backlog = Backlog(config.cluster, fair_tree.factors(shares.ranks()))
+    backlog.set_time(now.timestamp())
     for job_class, pending in waiting:
         backlog.put(job_class, pending)
     snapshot = Snapshot(

@@ -14,7 +14,14 @@ from scheduling.core.wait_reasons import WITHOUT_ESTIMATE
 from scheduling.models import ForecastCache, Job, Queue
 from scheduling.planner.cluster import Owner
 from scheduling.planner.forecast import PlannedStart
-from scheduling.planner.priority import Priority, owner_head_start, priority, request_head_start
+from scheduling.planner.priority import (
+    Priority,
+    capped_arrival,
+    earliest_counted,
+    owner_head_start,
+    priority,
+    request_head_start,
+)
 
 
 class StartEstimate(NamedTuple):
@@ -101,6 +108,9 @@ class StartEstimator:
 
     def _rank(self, job: Job) -> float:
         queue, policy = self._queue(job), self.config.cluster.policy
-        arrival = planner_input.effective_arrival(job, self.config, timezone.now())
+        now = timezone.now()
+        arrival = planner_input.effective_arrival(job, self.config, now)
+        earliest = earliest_counted(policy, now.timestamp())
+        arrival = capped_arrival(policy, arrival, job.shape.priority, earliest)
         of_request = request_head_start(policy, queue.priority, _size(job), queue.urgent)
         return arrival - of_request - owner_head_start(policy, self.factor(job))

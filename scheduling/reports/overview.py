@@ -154,6 +154,7 @@ def _add_running_attempts(days: dict[date, DayUtilisation], now: datetime) -> di
     uncharged = defaultdict[int, float](float)
     running = Attempt.objects.filter(ended_at=None).exclude(started_at=None)
     running = running.select_related("job", "task").only(
+        "billing",
         *("job__project", "task__state", "ncpus", "mem_bytes", "ngpus"),
         *("started_at", "ended_at", "measured_at", "running_seconds"),
         *("suspended_by", "preempted", "displaced", "charged_so_far", "charged_until"),
@@ -164,7 +165,7 @@ def _add_running_attempts(days: dict[date, DayUtilisation], now: datetime) -> di
             if day in days:
                 days[day].core_seconds += attempt.ncpus * part
                 days[day].gpu_seconds += attempt.ngpus * part
-                uncharged[attempt.job.project_id] += charging.cost(attempt.size, part).core_seconds
+                uncharged[attempt.job.project_id] += charging.cost(attempt.rate, part).core_seconds
     return uncharged
 
 

@@ -208,7 +208,7 @@ def place(
                 "node": part.host.id,
                 "name": part.host.name,
                 "amounts": cluster.amounts(part.amounts),
-                "paid_cores": leads.paid_cores(part.amounts, cluster.sizes[part.host.id]),
+                "paid_cores": leads.paid_cores(cluster, candidate.queue, part),
             }
             for part in assignments
         ]

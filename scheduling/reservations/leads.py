@@ -10,13 +10,15 @@ from django.utils import timezone
 from scheduling.accounting import balances, days, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
-from scheduling.core.charging import COST_UNITS, NO_COST
+from scheduling.core.charging import CORES_ALONE, COST_UNITS, NO_COST
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.limit_types import LimitUsage
 from scheduling.lifecycle.admission import has_access
 from scheduling.models import Project, Reservation
+from scheduling.planner import billing
 from scheduling.planner.cluster import UNLIMITED, Cluster, Owner, Vector
 from scheduling.planner.limits import hours, reserved_under
+from scheduling.planner.placement import NodeAssignment
 from scheduling.planner.resource_map import ResourceMap
 
 # Unless the site sets its own figure, a lead needs approval beyond the smaller of these two.
@@ -137,10 +139,15 @@ def _draining_seconds(reservation: Reservation, config: ClusterConfig, now: date
     return seconds
 
 
-def paid_cores(amounts: Vector, size: Vector) -> int:
-    """Return the cores to pay for on one node: those held, or their memory's share if more."""
-    cores, mem_bytes, *_ = amounts
-    node_cores, node_mem_bytes, *_ = size
+def paid_cores(cluster: Cluster, queue: str, part: NodeAssignment) -> float:
+    """Return the cores to pay for on one node, which are what a job would pay for there.
+
+    Where jobs pay for cores alone, a reservation pays for its memory's share if that is more.
+    """
+    if billing.billing_in(cluster, queue) != CORES_ALONE:
+        return billing.rate_of(cluster, queue, [part], mem_is_default=False).cores
+    cores, mem_bytes, *_ = part.amounts
+    node_cores, node_mem_bytes, *_ = cluster.sizes[part.host.id]
     return max(cores, node_cores * mem_bytes // node_mem_bytes)
 
 

@@ -90,6 +90,7 @@ class Simulation:
             if self.cluster.policy.fair_share_points and len(self.backlog.class_queues) > 1:
                 if self.now >= self._fair_share_due:
                     self._update_fair_share()
+            self.backlog.set_time(self.now)
             decided = plan(self.snapshot, self.backlog, self.now)
             self._carry_out(decided)
             if after_pass:
@@ -119,7 +120,7 @@ class Simulation:
 
     def _start(self, start: Start) -> None:
         job = self.jobs[start.job]
-        run = start.to_running_job(start.job)
+        run = start.to_running_job(start.job, self.cluster)
         mode = self.cluster.queues[run.queue].preempt_mode(
             is_rerunnable=job.rerunnable, is_in_reservation=bool(run.reservation)
         )
@@ -157,20 +158,23 @@ class Simulation:
             self._enqueue(number)
 
     def _charge(self, run: RunningJob) -> None:
-        since, size = self._charged_until[run.job], run.size
+        since, rate = self._charged_until[run.job], run.rate
         self._charged_until[run.job] = self.now
-        self.budgets.charge(run.owner, charging.cost(size, self.now - since))
+        self.budgets.charge(run.owner, charging.cost(rate, self.now - since))
         if self.cluster.policy.fair_share_points:
             self._rebase_usage()
-            weight = fair_tree.weight(since, self.now, self._usage_at)
-            self._usage[run.owner] += charging.rate(size).cores * weight
+            weight = fair_tree.weight(
+                since, self.now, self._usage_at, self.cluster.policy.half_life_seconds
+            )
+            self._usage[run.owner] += rate.cores * weight
 
     def _rebase_usage(self) -> None:
         """Decay usage to the present before new weights could overflow. Decay changes no rank."""
         age = self.now - self._usage_at
-        if age > 50 * fair_tree.HALF_LIFE:
+        half_life = self.cluster.policy.half_life_seconds
+        if age > 50 * half_life > 0:
             for owner in self._usage:
-                self._usage[owner] *= fair_tree.decay(age)
+                self._usage[owner] *= fair_tree.decay(age, half_life)
             self._usage_at = self.now
 
     def _update_fair_share(self) -> None:

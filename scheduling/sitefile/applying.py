@@ -49,8 +49,8 @@ _KEY_FIELDS: dict[type[models.Model], tuple[str, ...]] = {
     Qos: ("name",),
     Node: ("name",),
     User: ("username",),
-    Profile: ("user",),
     Project: ("name",),
+    Profile: ("user",),
     Allocation: ("project", "starts_on", "ends_on"),
     Membership: ("project", "user"),
     Queue: ("name",),
@@ -148,6 +148,9 @@ class _Differences:
         for project in file.projects:
             with _locating_errors("projects", project):
                 self._put_project(project)
+        for user in file.users:
+            with _locating_errors("users", user):
+                self._put_default_project(user)
         self._put_queues(file.queues)
         for qos in file.qos:
             with _locating_errors("qos", qos):
@@ -191,6 +194,24 @@ class _Differences:
             elif entry.default_qos:
                 raise ValueError("a user with no Unix account can have no default_qos")
         return user
+
+    def _put_default_project(self, entry: schema.UserTable) -> None:
+        """Do this once the file's projects and members are known. An empty name takes it away."""
+        if "default_project" not in entry.model_fields_set:
+            return
+        [user], name = self._rows(User).named([entry.name]), entry.default_project
+        project = self._rows(Project).named([name])[0] if name else None
+        profile = self._rows(Profile).get(user)
+        is_unchanged = (
+            profile and project and project.pk and project.pk == profile.default_project_id
+        )
+        if project and not is_unchanged:
+            if not profile:
+                raise ValueError("a user with no Unix account can have no default_project")
+            if not (project.open or self._rows(Membership).get(project, user)):
+                raise ValueError(f"default_project: {user} is not a member of {project}")
+        if profile and not is_unchanged:
+            self._rows(Profile).put(user, default_project=project)
 
     def _put_project(self, entry: schema.ProjectTable) -> None:
         # For each field of a membership, its values by user name.

@@ -65,7 +65,10 @@ def sections() -> dict[str, Any]:
             for row in ParallelEnvironment.objects.prefetch_related("queues")
         ],
         projects=[_project_table(row) for row in Project.objects.order_by("id")],
-        users=[_user_table(row) for row in User.objects.select_related("profile").order_by("id")],
+        users=[
+            _user_table(row)
+            for row in User.objects.select_related("profile__default_project").order_by("id")
+        ],
         limits=[
             _to_table(
                 schema.LimitTable,
@@ -142,6 +145,9 @@ def _user_table(user: User) -> schema.UserTable:
     entry.account = user.profile.account if hasattr(user, "profile") else ""
     if hasattr(user, "profile") and user.profile.default_qos:
         entry.default_qos = user.profile.default_qos.name
+    if hasattr(user, "profile") and (project := user.profile.default_project):
+        if project.open or project.memberships.filter(user=user).exists():
+            entry.default_project = project.name
     entry.admin = True if user.is_superuser else None
     entry.active = None if user.is_active else False
     return entry

@@ -94,6 +94,11 @@ class SiteTable(Table):
     backfill_depth: int | None = None
     fair_share_points: int | None = None
     age_points: int | None = None
+    age_ceiling_seconds: Duration | None = Field(None, alias="age_ceiling")
+    size_points: int | None = None
+    fair_share_half_life_seconds: Duration | None = Field(None, alias="fair_share_half_life")
+    billing: Annotated[str, Keyword] | None = None
+    billing_weights: dict[str, int | float] | None = None
     max_queued_tasks: int | None = None
     lead_reservation_core_hours: int | None = None
     max_array_size: int | None = None
@@ -205,6 +210,8 @@ class QueueTable(Named):
     preemption_grace_seconds: Duration | None = Field(None, alias="preemption_grace")
     checkpoint: str | None = None
     checkpoint_interval_seconds: Duration | None = Field(None, alias="checkpoint_interval")
+    billing: Annotated[str, Keyword] | None = None
+    billing_weights: dict[str, int | float] | None = None
     enabled: bool | None = None
     started: bool | None = None
 
@@ -262,6 +269,7 @@ class UserTable(Named):
 
     email: str | None = None
     account: str | None = None
+    default_project: str | None = None
     admin: bool | None = None
     active: bool | None = None
     default_qos: str | None = None

@@ -14,7 +14,7 @@ from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
 from scheduling.core.units import GB
 from scheduling.loop import job_errors
-from scheduling.models import Allocation, Charge, Job
+from scheduling.models import Allocation, Charge, Job, Site
 from tests.support.history import command
 
 HOUR = 3600
@@ -43,6 +43,8 @@ def node(name, cpus, gigabytes, gpus=0):
     ],
 )
 def test_the_size_and_cost_are_the_most_that_it_can_be_granted(loop, prefix, options, size):
+    Site.objects.update(billing="sum")
+    cluster_config.announce_change()
     loop.apply(nodes=[node(f"n0{n}", 16, 32, 2) for n in (1, 2, 3)])
     found = foreseen(loop, options, prefix)
     assert (found.ncpus, found.mem_bytes / GB, found.ngpus) == size

@@ -8,9 +8,7 @@ import pytest
 from portal.api.cluster_guide import CapSerializer
 from portal.cluster_guide.queues import UserLimit
 from portal.commands.slurm.records import REASON_NAMES
-from scheduling.core import charging
 from scheduling.core.limit_types import LIMIT_TYPES, LimitUsage
-from scheduling.core.units import GB
 from scheduling.core.wait_reasons import WaitReason
 from scheduling.models import Job, Limit
 from scheduling.planner import priority
@@ -20,11 +18,8 @@ from tests.support.history import command
 
 
 @pytest.fixture
-def _memory_is_charged(monkeypatch):
-    def rate(size):
-        return charging.Rate(size.cores + size.mem_bytes / GB / 2, size.gpus)
-
-    monkeypatch.setattr(charging, "rate", rate)
+def _memory_is_charged(loop):
+    loop.apply(site={"billing": "sum", "billing_weights": {"mem_gb": 0.5}})
 
 
 @pytest.mark.usefixtures("_memory_is_charged")
@@ -90,6 +85,7 @@ def test_a_term_for_size_needs_no_change_outside_the_formula(loop, monkeypatch):
 def test_a_new_charge_formula_leaves_past_entries_and_utilisation_as_they_were(
     loop, api, as_, request
 ):
+    loop.apply(site={"billing": "sum"})
     job = loop.submit("-c 1 --mem 4G -t 120")
     loop.advance(HOUR)
     loop.end(job)

@@ -135,7 +135,28 @@ def change_submit_filter(world):
 
 
 def change_policy(world):
-    apply(world, site={"backfill_depth": world.random.choice((0, 1, 5, 20))})
+    choices = {
+        "backfill_depth": (0, 1, 5, 20),
+        "age_ceiling": ("0:00:00", "0:05:00"),
+        "size_points": (0, 2000, -2000),
+        "fair_share_half_life": ("0:00:00", "12:00:00", "168:00:00"),
+    }
+    apply(world, site={key: world.random.choice(values) for key, values in choices.items()})
+
+
+def change_billing(world):
+    weights = {"cores": 0.7, "mem_gb": 0.13, "gpus": 2.5}
+    rule, weights = world.random.choice((("node_share", {}), ("sum", weights), ("max", weights)))
+    settings = {"billing": rule, "billing_weights": weights}
+    if queue := world.random.choice((None, None, *QUEUES)):
+        apply(world, queues=[{"name": queue, **settings}])
+    else:
+        apply(world, site=settings)
+
+
+def choose_default_project(world):
+    member = _any_member(world)
+    apply(world, users=[{"name": member.user.username, "default_project": member.project.name}])
 
 
 def set_limit(world):
@@ -259,6 +280,8 @@ CHANGES = {
     weigh_node: 1,
     change_submit_filter: 1,
     change_policy: 1,
+    change_billing: 1,
+    choose_default_project: 1,
     set_limit: 4,
     delete_limit: 3,
     disable_user: 1,

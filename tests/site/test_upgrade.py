@@ -78,9 +78,11 @@ def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, n
         "runs": 4,
     }
     assert execute(site, "SELECT DISTINCT count_threads FROM nodes_node") == [(True,)]
+    assert execute(site, "SELECT billing, billing_weights FROM scheduling_site") == [("sum", "{}")]
     sh("qrls 5")
     assert [site.wait(job_id)["state"] for job_id in (5, 6)] == ["completed", "completed"]
-    assert sh.finish("sbatch --wrap true") == 7
+    assert sh.finish("sbatch --mem=0 --wrap true") == 7
+    assert ",billing=1" in sh("sacct -nXP -j 7 -o AllocTRES")
     assert "Traceback" not in site.log()
 
 

@@ -24,6 +24,7 @@ from scheduling.core.states import ACTIVE, State
 from scheduling.core.wait_reasons import WaitReason
 from scheduling.dialects import hostlist
 from scheduling.models import Attempt, Job
+from scheduling.planner.billing import requested_rate
 from scheduling.planner.priority import Priority
 
 MIN_JOB_AGE = timedelta(seconds=300)  # How long squeue still lists a finished job.
@@ -307,7 +308,16 @@ class JobRecord:
     def tres(self) -> str:
         cores, mem_bytes, gpus = self.size
         text = f"cpu={cores},mem={formatting.size(mem_bytes)},node={self.node_count}"
-        return f"{text},billing={cores}{formatting.gpu_tres(gpus, self._gpus_by_type(gpus))}"
+        return f"{text},billing={self.billing}{formatting.gpu_tres(gpus, self._gpus_by_type(gpus))}"
+
+    @property
+    def billing(self) -> int:
+        """The cores that it pays for, rounded down as in Slurm. Until it starts, the least."""
+        if self.attempt:
+            return int(self.attempt.rate.cores)
+        config = self.call.config
+        queue = config.queue_names[self.job.queue_id]
+        return int(requested_rate(config.cluster, queue, self.size).cores)
 
     def _gpus_by_type(self, gpus: int) -> dict[str, int]:
         """Return the types of the job's GPUs. Those of a part are known only if all agree."""

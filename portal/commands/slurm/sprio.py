@@ -22,7 +22,7 @@ OPTIONS = OptionTable(
     Option("-l --long", help="Add the user and the project."),
     Option("-n --norm", help="Age in weeks and the fair-share factor, in place of points."),
     Option("-w --weights", help="The points for a week's wait, and for the best fair share."),
-    Option("-o --format", "FORMAT", "Columns by letter: i r u o Y A a F f P N."),
+    Option("-o --format", "FORMAT", "Columns by letter: i r u o Y A a F f J j P N."),
     Option("-S --sort", "LETTERS", "The order, such as `-Y`."),
     Option("-h --noheader", help="No heading."),
     Option("-V --version", help="Print the version."),
@@ -38,6 +38,10 @@ FIELDS: list[Field[JobRecord]] = [
     Field("a", "", "AGE", lambda r: f"{r.points.age / r.call.config.site.age_points:.7f}"),
     Field("F", "", "FAIRSHARE", lambda r: round(r.points.fair_share)),
     Field("f", "", "FAIRSHARE", lambda r: f"{r.call.estimator.factor(job_model(r.job)):.7f}"),
+    Field("J", "", "JOBSIZE", lambda r: round(r.points.size)),
+    Field(
+        "j", "", "JOBSIZE", lambda r: f"{r.points.size / (r.call.config.site.size_points or 1):.7f}"
+    ),
     Field("P", "", "PARTITION", lambda r: r.points.queue),
     Field("N", "", "NICE", lambda r: -r.points.own),
 ]
@@ -48,12 +52,15 @@ def run(call: Call) -> int:
     site = call.config.site
     if "weights" in options:
         call.print(
-            f"{'':15}        AGE  FAIRSHARE",
-            f"{'Weights':>15} {site.age_points:10} {site.fair_share_points:10}",
+            f"{'':15}        AGE  FAIRSHARE" + ("    JOBSIZE" if site.size_points else ""),
+            f"{'Weights':>15} {site.age_points:10} {site.fair_share_points:10}"
+            + (f" {site.size_points:10}" if site.size_points else ""),
         )
         return 0
     owner = "%.8u %.8o " if "long" in options else ""
     factors = "%.10a %.10f" if "norm" in options else "%.10A %.10F"
+    if site.size_points:
+        factors += " %.10j" if "norm" in options else " %.10J"
     layout = options.get("format", f"%.15i %-9r {owner}%.10Y {factors} %.10P %.10N")
     columns = formatting.columns_by_letter(layout, FIELDS)
     rows = _load_records(call, options)

@@ -3,7 +3,6 @@
 from collections import Counter, namedtuple
 
 from scheduling.core import charging
-from scheduling.core.size import Size
 from tests.simulation.checks.snapshot import parts_of, query
 from tests.simulation.records import Launch, Violation
 
@@ -66,7 +65,7 @@ class LedgerChecks:
 
     def _check_charge(self, attempt):
         seconds = attempt.charged_so_far if attempt.is_live else int(attempt.running_seconds)
-        cost = charging.cost(Size(attempt.ncpus, 0, attempt.ngpus), seconds)
+        cost = charging.cost(charging.Rate(attempt.billing, attempt.ngpus), seconds)
         charged = (self._core_seconds[attempt.id], self._gpu_seconds[attempt.id])
         if charged != cost or self._last_entries[attempt.id] > (not attempt.is_live):
             raise Violation(f"{attempt} costs {cost}, and has been charged {charged}")

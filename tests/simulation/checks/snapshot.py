@@ -17,7 +17,8 @@ TaskRow = namedtuple("TaskRow", "is_live id job_id indices state holds blocked c
 AttemptRow = namedtuple(
     "AttemptRow",
     "is_live id job_id task_id queue placement ncpus ngpus walltime_seconds reservation preempted"
-    " stop_cause cause exit_code signal unconfirmed lost_by_site running_seconds charged_so_far",
+    " stop_cause cause exit_code signal unconfirmed lost_by_site running_seconds charged_so_far"
+    " billing",
 )
 
 
