@@ -262,8 +262,23 @@ class Node(models.Model):
         return self.drained and bool(self.last_fault) and self.comment == self.last_fault
 
     @property
+    def awaits_passing_check(self) -> bool:
+        """Whether its failed health check is the only reason why it is drained."""
+        return self.failed_check and self.is_drained_by_fairway
+
+    @property
+    def reboot_note(self) -> str:
+        """How far its reboot has got, with the admin's reason, or "" if it is not to reboot."""
+        if not self.reboot:
+            return ""
+        stage = "rebooting" if "boot" in self.reboot else "to reboot when idle"
+        return f"{stage}: {self.reboot['reason']}" if self.reboot["reason"] else stage
+
+    @property
     def problem(self) -> str:
         """Why no job can start here, or ""."""
+        if not self.connected and "boot" in self.reboot:
+            return self.reboot_note
         if not self.connected:
             return f"not connected: {self.last_error}" if self.last_error else "not connected"
         return self.unavailable_reason(self.facts)
@@ -277,6 +292,8 @@ class Node(models.Model):
             return f"it should have {declared} GPUs, and {facts['gpus']} were found"
         if self.drained:
             return "drained"
+        if "boot" in self.reboot or self.reboot.get("asap"):
+            return self.reboot_note
         if facts.get("unchecked"):
             return "waiting for its health check to pass"
         if self.harvest and facts.get("owner") != "away":

@@ -11,7 +11,7 @@ from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import State
 from scheduling.models import Attempt, Job
-from scheduling.planner import gpu_choice, priority
+from scheduling.planner import admin_points, gpu_choice, priority
 from scheduling.planner.backlog import JobClass
 from scheduling.planner.cluster import GPUS, INFINITE_SECONDS, Amounts, Cluster, Vector
 from scheduling.planner.errors import handling
@@ -137,6 +137,8 @@ def _resolve_shape(shape: JobSpec, cluster: Cluster) -> ResolvedRequest:
 def effective_arrival(job: Job, config: ClusterConfig, now: datetime) -> float:
     """Return a job's own part of its rank. Time for which it was held does not count as age."""
     eligible_since = (job.ageing_since or now).timestamp() - job.age_seconds
+    if points := job.shape.admin_points:
+        eligible_since -= admin_points.head_start(config.cluster.policy, points)
     return priority.effective_arrival(config.cluster.policy, eligible_since, job.shape.priority)
 
 

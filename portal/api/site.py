@@ -16,12 +16,15 @@ from rest_framework.views import APIView
 from nodes.models import Node
 from portal.api.access import IsSuperuser, caller
 from portal.api.errors import validated
+from portal.api.serializers import ParsedField, StrictSerializer
 from portal.projects.permissions import check_access
 from scheduling.admin import delete_guards, pruning, site_changes
+from scheduling.cluster import rebooting
 from scheduling.config import validation
 from scheduling.config.change_checks import checked_change
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.db.locking import scheduler_lock
+from scheduling.dialects import hostlist
 from scheduling.models import Limit, ParallelEnvironment, Project, Qos, Queue, Resource
 from scheduling.sitefile import applying, exporting, node_tables, schema
 
@@ -134,6 +137,36 @@ class SiteEntryView(APIView):
         return _delete(model._default_manager.filter(**{key: name}))
 
 
+class RebootSerializer(StrictSerializer[None]):
+    subject = "a reboot"
+    nodes = ParsedField(hostlist.expand, "Such as n[01-04],g1.", required=True)
+    asap = serializers.BooleanField(default=False, help_text="Start no jobs on them meanwhile.")
+    then = serializers.ChoiceField(("", "resume", "drain"), default="")
+    reason = serializers.CharField(default="", allow_blank=True, max_length=200)
+    cancel = serializers.BooleanField(default=False, help_text="Withdraw the request.")
+
+
+class RebootView(APIView):
+    """Reboots of nodes."""
+
+    permission_classes = (IsSuperuser,)
+
+    @extend_schema(request=RebootSerializer, responses={204: None})
+    def post(self, request: Request) -> Response:
+        """For admins: have nodes run the site's `reboot` command once they are idle."""
+        data = validated(RebootSerializer(data=request.data))
+        names, by_name = data.pop("nodes"), dict(Node.objects.values_list("name", "pk"))
+        if unknown := [name for name in names if name not in by_name]:
+            raise RequestError(ErrorCode.HOST, f"there is no node {excerpt(unknown[0])}")
+        ids = [by_name[name] for name in names]
+        if not data.pop("cancel"):
+            rebooting.request(ids, **data)
+        elif too_late := rebooting.cancel(ids):
+            message = f"the command has been sent to {hostlist.fold(too_late)} already"
+            raise RequestError(ErrorCode.STATE, message)
+        return Response(status=204)
+
+
 class AllocationDetailView(APIView):
     """One allocation of a project."""
 
@@ -147,6 +180,7 @@ class AllocationDetailView(APIView):
 
 
 urlpatterns = [
+    path("nodes/reboot/", RebootView.as_view()),
     path("site/", SiteSettingsView.as_view()),
     path("site/<slug:section>/<str:name>/", SiteEntryView.as_view()),
     path("projects/<str:name>/allocations/<int:allocation_id>/", AllocationDetailView.as_view()),

@@ -1,4 +1,4 @@
-"""`fairway node`: lists, drains, resumes and removes nodes. The site need not be running."""
+"""`fairway node`: lists, drains, resumes, reboots and removes nodes, even with the site down."""
 
 import sys
 from argparse import Namespace
@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from nodes.models import Node
 from portal.cli import CommandError, admin, job
 from portal.monitoring import processes
-from scheduling.cluster import draining, node_access
+from scheduling.cluster import draining, node_access, rebooting
 from scheduling.core import units
-from scheduling.core.errors import did_you_mean, excerpt, printable
+from scheduling.core.errors import RequestError, did_you_mean, excerpt, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.lifecycle.change_set import Actor
@@ -69,7 +69,7 @@ def _state_and_note(node: Node, site_is_up: bool) -> tuple[str, str]:
         state = "login" if node.cpus == 0 else "up"
     if node.drained:
         state += ",drained"
-    return state, "; ".join(filter(None, (node.comment, problem)))
+    return state, "; ".join(filter(None, dict.fromkeys((node.comment, problem, node.reboot_note))))
 
 
 def _find_nodes(texts: list[str]) -> list[Node]:
@@ -106,6 +106,21 @@ def resume(options: Namespace) -> None:
     nodes = _find_nodes(options.nodes)
     draining.set_drained([node.pk for node in nodes], False)
     print(f"Resumed {_hostlist(nodes)}")
+
+
+def reboot(options: Namespace) -> None:
+    nodes = _find_nodes(options.nodes)
+    ids = [node.pk for node in nodes]
+    if options.cancel:
+        if too_late := rebooting.cancel(ids):
+            raise CommandError(f"the command has been sent to {hostlist.fold(too_late)} already")
+        print(f"{_hostlist(nodes)} will not reboot")
+        return
+    try:
+        rebooting.request(ids, asap=options.asap, then=options.then, reason=options.reason)
+    except RequestError as error:
+        raise CommandError(str(error)) from None
+    print(f"{_hostlist(nodes)} will reboot when idle")
 
 
 def remove(options: Namespace) -> None:

@@ -67,7 +67,13 @@ def _add_node_commands(node: argparse.ArgumentParser) -> None:
     drain.add_argument("--migrate", action="store_true", help="move its rerunnable jobs elsewhere")
     resume = command("resume", "node.resume", "Start jobs again.")
     remove = command("remove", "node.remove", "Remove idle nodes. Their jobs' history stays.")
-    for parser in (drain, resume, remove):
+    reboot = command("reboot", "node.reboot", "Have nodes reboot once they are idle.")
+    option = reboot.add_argument
+    option("--asap", action="store_true", help="start no jobs on them meanwhile")
+    option("--then", choices=("resume", "drain"), default="", help="as they were, if unsaid")
+    option("--reason", metavar="TEXT", default="", help="shown to users")
+    option("--cancel", action="store_true", help="withdraw the request")
+    for parser in (drain, resume, reboot, remove):
         parser.add_argument("nodes", nargs="+", metavar="NODES", help="such as n01,n[05-08]")
 
 
@@ -161,7 +167,7 @@ def build() -> tuple[argparse.ArgumentParser, list[str]]:
     apply.add_argument("--prune", action="store_true", help="also remove what the file lacks")
     apply.set_defaults(handler="admin.apply_site")
     site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
-    _add_node_commands(add("node", "", "Add, list, drain, resume or remove nodes."))
+    _add_node_commands(add("node", "", "Add, list, drain, resume, reboot or remove nodes."))
     _add_job_commands(add("job", "", "Checkpoint or migrate running jobs."))
     _add_import_options(
         add("import", "importing.run", "Bring in users, projects, past jobs or slurm.conf.")

@@ -20,10 +20,11 @@ from scheduling.admin.base import (
     report_results,
     request_actor,
 )
-from scheduling.cluster import draining, node_access
+from scheduling.cluster import draining, node_access, rebooting
 from scheduling.config import audit, cluster_config, conversion
 from scheduling.config.settings_log import Part
 from scheduling.core import units
+from scheduling.core.errors import RequestError
 from scheduling.dialects import hostlist
 from scheduling.models import ParallelEnvironment, Resource, Site
 
@@ -140,7 +141,7 @@ class NodeAdmin(SettingsAdmin):
         "processors",
         "gpus_in_service",
     )
-    actions = ("drain", "evacuate", "resume", "trust_key")
+    actions = ("drain", "evacuate", "resume", "reboot_when_idle", "trust_key")
     fieldsets = (
         (
             None,
@@ -213,6 +214,11 @@ class NodeAdmin(SettingsAdmin):
             node.job_count = len(jobs.get(node.pk, ()))
         return listing
 
+    def save_model(self, request: HttpRequest, obj: Node, form: Any, change: bool) -> None:
+        if "drained" in form.changed_data:
+            obj.failed_check = False
+        super().save_model(request, obj, form, change)
+
     def jobs(self, node: Any) -> int:
         return int(node.job_count)
 
@@ -224,6 +230,8 @@ class NodeAdmin(SettingsAdmin):
             return "-"
 
     def condition(self, node: Node) -> str:
+        if node.reboot and not node.problem:
+            return f"takes jobs; {node.reboot_note}"
         return node.problem or ("connected; takes no jobs" if node.cpus == 0 else "takes jobs")
 
     @admin.display(description="cores")
@@ -283,6 +291,21 @@ class NodeAdmin(SettingsAdmin):
         ids = [node.pk for node in nodes]
         draining.set_drained(ids, drained=False)
         messages.success(request, f"{units.format_count(len(ids), 'node')} resumed.")
+
+    @admin.action(description="Reboot: start no jobs, and reboot when idle", permissions=["trust"])
+    def reboot_when_idle(self, request: HttpRequest, nodes: QuerySet[Node]) -> HttpResponse | None:
+        agreed = confirmed_rows(request, nodes)
+        if agreed is None:
+            consequence = "Each reboots when its jobs have ended. Resuming a node withdraws this."
+            return confirmation_page(self, request, nodes, "Reboot", consequence)
+        ids = [node.pk for node in agreed]
+        try:
+            rebooting.request(ids, asap=True)
+        except RequestError as error:
+            messages.error(request, f"Nothing will reboot: {error}.")
+        else:
+            messages.success(request, f"{units.format_count(len(ids), 'node')} will reboot.")
+        return None
 
     @admin.action(description="Trust the host key that it offered", permissions=["trust"])
     def trust_key(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:

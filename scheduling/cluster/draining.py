@@ -33,9 +33,14 @@ def set_state_as_user(
 def set_drained(node_ids: Iterable[int], drained: bool | None, comment: str | None = None) -> None:
     """Drain or resume nodes, or change their comment.
 
-    None leaves a value as it is, except that a node that is resumed loses its comment.
+    None leaves a value as it is, except that a node that is resumed loses its comment, and no
+    longer waits to reboot. A node that an admin drains stays so, even if its health check passes.
     """
     changes: dict[str, object] = {} if drained is None else {"drained": drained}
+    if drained is not None:
+        changes["failed_check"] = False
+    if drained is False:
+        changes["reboot"] = {}
     if comment is not None or drained is False:
         changes["comment"] = printable(comment or "")[:300]
     for some_ids in slices.in_slices(list(node_ids), NODES_PER_SLICE):

@@ -81,6 +81,8 @@ def admit(
     """
     if purpose:
         submit_filter.apply(submission, owner, config.site, purpose)
+    if submission.spec.walltime_is_granted:
+        return _admit_with_granted_walltime(submission, owner, config, is_new)
     if not submission.later_components:
         return _admit_one(submission, owner, config, is_new)
     het_admission.prepare(submission)
@@ -91,6 +93,28 @@ def admit(
     warnings = (warning for each in submission.components for warning in each.warnings)
     submission.warnings = list(dict.fromkeys(warnings))
     return components[0]._replace(later_components=tuple(components[1:]))
+
+
+def _admit_with_granted_walltime(
+    submission: Submission, owner: User, config: ClusterConfig, is_new: bool
+) -> Admitted:
+    """Admit a job that an admin has lengthened. If need be, judge it as if it were short."""
+    spec = submission.spec
+    with suppress(RequestError):
+        admitted = _admit_one(submission, owner, config, is_new)
+        spec.walltime_is_granted = admitted.spec.walltime_is_granted = False
+        return admitted
+    granted_seconds = spec.walltime_seconds
+    names = (queue.name for queue in named_queues(spec, config))
+    queues = {queue for name in names for queue in (name, *config.destinations(name))}
+    spec.walltime_seconds = max(config.queues[name].min_walltime_seconds or 1 for name in queues)
+    try:
+        admitted = _admit_one(submission, owner, config, is_new)
+    finally:
+        spec.walltime_seconds = granted_seconds
+    admitted.spec.walltime_seconds = granted_seconds
+    submission.warnings.append("the walltime is over a limit, by an admin's leave")
+    return admitted
 
 
 def _admit_components(leader: Submission, owner: User, config: ClusterConfig) -> list[Admitted]:

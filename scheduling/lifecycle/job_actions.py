@@ -17,7 +17,7 @@ from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import WAITING, State
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import action_runner, control, job_request, lookup, migration
+from scheduling.lifecycle import action_runner, control, job_request, lookup, migration, overrides
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Job, Task
@@ -201,6 +201,7 @@ ACTIONS = (
         "cleared",
         buttons=[Button("Clear the error", lambda target: target.has_task_in(State.ERROR))],
     ),
+    JobAction("top", overrides.put_first, "put first", admin=AdminMenuItem("Put first")),
     JobAction(
         "suspend",
         control.suspend,

@@ -25,6 +25,7 @@ from scheduling.lifecycle import (
     het_admission,
     loading,
     lookup,
+    overrides,
     queued_limits,
 )
 from scheduling.lifecycle.admission import Admitted, admit
@@ -39,7 +40,7 @@ from scheduling.planner.cluster import UNLIMITED
 # or decided what it was granted.
 _ALTERABLE_WHILE_RUNNING = {
     "name", "labels", "priority", "walltime_seconds", "walltime_is_default",
-    "array_limit", "rerunnable",
+    "walltime_is_granted", "array_limit", "rerunnable",
     "mail_events", "mail_each_task", "mail_to",
 }  # fmt: skip
 # The fields that a task's state or its attempt depends on.
@@ -168,6 +169,7 @@ def _admit_edit(
     edited = _edit_request(old_spec, edit, origin, config.site.name)
     if job.het_size:
         _check_component(job, edited)
+    overrides.update_grant(old_spec, edited.spec, actor)
     is_new_to_queue = edited.spec.queues != old_spec.queues
     admitted = admit(
         edited, actor.as_owner_of(job), config, purpose="alter", is_new=is_new_to_queue
@@ -205,6 +207,7 @@ def _apply(
     _, edited, admitted, changed, prepared = new
     if any(task.state in ACTIVE for task in job.live_tasks):
         _check_running(changes, job, edited, changed)
+    overrides.audit_lengthening(job, edited.spec, changes.actor)
     if changed <= _ALTERABLE_WHILE_RUNNING:  # The job keeps the size that it was admitted with.
         job.set_spec(edited.spec)
     else:
@@ -279,7 +282,7 @@ def _describe_fields(names: set[str]) -> str:
     """List fields of `JobSpec` in words, for the job's history."""
     words = sorted(
         name.removesuffix("_seconds").removesuffix("_bytes")
-        for name in names - {"walltime_is_default"}
+        for name in names - {"walltime_is_default", "walltime_is_granted"}
     )
     return ", ".join(words).replace("_", " ") or "nothing"
 

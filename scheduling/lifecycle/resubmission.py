@@ -43,6 +43,7 @@ def as_submitted(job: Job, user: User, config: ClusterConfig) -> Submission:
     if job.spec_error or "damaged" in launch:
         raise RequestError(ErrorCode.UNSUPPORTED, f"the request of job {job.id} cannot be read")
     spec.earlier = []
+    spec.admin_points, spec.walltime_is_granted = 0, False
     spec.not_before = None
     spec.immediate = False
     spec.labels.pop("hold_jid", None)

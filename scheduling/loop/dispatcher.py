@@ -17,7 +17,7 @@ from scheduling.loop.active_jobs import ActiveJobs
 from scheduling.loop.heterogeneous_jobs import HeterogeneousJobs
 from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Job
-from scheduling.planner import hetjobs, priority
+from scheduling.planner import admin_points, hetjobs, priority
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob
 from scheduling.planner.cluster import Owner
 from scheduling.planner.errors import JobError, handling
@@ -205,7 +205,7 @@ class Dispatcher:
         is_known = (
             old_queue and old and old_queue.job_class == job_class and old.tasks >= task_count
         )
-        self.backlog.put(job_class, PendingJob(arrival, job.id, task_count, job.shape.priority))
+        self.backlog.put(job_class, PendingJob(arrival, job.id, task_count, _own_priority(job)))
         if not is_known:
             self._planner.note_arrival(job.id)
         self.accounting.owners.add(job_class.owner)
@@ -214,7 +214,9 @@ class Dispatcher:
     def _effective_arrival(self, job: Job, owner: Owner, now: datetime) -> float:
         """Return the time by which the backlog orders the job. See planner/priority.py."""
         arrival = planner_input.effective_arrival(job, self.config, now)
-        lesser = self.backlog.first_lesser_arrival(owner, job.shape.priority)
+        if job.shape.admin_points:
+            return arrival
+        lesser = self.backlog.first_lesser_arrival(owner, _own_priority(job))
         return priority.ahead_of_lesser_jobs(arrival, lesser)
 
     # Planning
@@ -345,3 +347,7 @@ class Dispatcher:
         self.active_jobs.put_attempt(attempt, changes.now)
         if attempt.pk:  # The state of an unsaved attempt is sent with its launch request.
             self.node_manager.send_desired_state(attempt)
+
+
+def _own_priority(job: Job) -> int:
+    return admin_points.own_priority(job.shape.priority, job.shape.admin_points)

@@ -2,7 +2,8 @@
 
 A node that has connected or been resumed, or whose check has changed, takes no jobs until the check
 has passed. After that it is checked at intervals. The agent reports a failed check with a reason to
-drain the node. A node that was drained for a full disk is resumed once it reports free space.
+drain the node. The checks then go on, if the site wants a node resumed when one passes. A node that
+was drained for a full disk is resumed once it reports free space.
 """
 
 import math
@@ -28,6 +29,7 @@ class _NodeHealth:
     command: str = ""  # The check that the node must pass. Empty while it takes no jobs anyway.
     check_id: str = ""  # A pass counts only if the agent's reply has this id.
     has_passed: bool = False
+    is_recovering: bool = False  # The node is drained, and a pass resumes it.
     requested_at: float = -math.inf
     disk_requested_at: float = -math.inf
 
@@ -66,6 +68,9 @@ class HealthChecker:
         if check_id == health.check_id:
             health.has_passed = True
             self._mark_unchecked(node_id, False)
+            if health.is_recovering:
+                health.is_recovering = False
+                self.node_manager.resume_after_passed_check(node_id)
 
     def request_due_checks(self, config: ClusterConfig) -> None:
         """Send the checks that are due. Call it before jobs start, since it marks nodes too."""
@@ -89,7 +94,7 @@ class HealthChecker:
         pending = frozenset(
             node_id
             for node_id, health in self._health.items()
-            if health.command and not health.has_passed
+            if health.command and not (health.has_passed or health.is_recovering)
         )
         return pending - self.node_manager.disconnected
 
@@ -105,12 +110,15 @@ class HealthChecker:
         site = config.site
         health = self._health[node.pk]
         needs_check = bool(site.health_check) and node.cpus != 0  # With no cores it runs no jobs.
-        command = site.health_check if needs_check and not node.drained else ""
-        if command != health.command:
+        is_recovering = site.health_check_resumes and node.awaits_passing_check
+        command = site.health_check if needs_check and (is_recovering or not node.drained) else ""
+        if command != health.command or is_recovering != health.is_recovering:
+            has_just_failed = is_recovering and command == health.command
             health.command = command
+            health.is_recovering = is_recovering
             health.check_id = secrets.token_hex(8)
             health.has_passed = False
-            health.requested_at = -math.inf
+            health.requested_at = now if has_just_failed else -math.inf
         self._mark_unchecked(node.pk, needs_check and not health.has_passed)
         if command and now - health.requested_at >= site.health_check_interval_seconds:
             health.requested_at = now

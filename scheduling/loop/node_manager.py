@@ -30,6 +30,7 @@ from scheduling.planner.cluster import Amounts
 log = logging.getLogger(__name__)
 SAVE_FACTS_SECONDS = 30  # How often a node's routine reports are saved.
 MAX_COMMENT_CHARACTERS = 300
+_FAILED_CHECK = "the health check "  # How the agent's reason for draining then begins.
 _VOLATILE_FACTS = {"load", "mem_free", "swap_free"}  # A change in these needs no new config.
 _SAVE_FACTS = f"UPDATE {Node._meta.db_table} SET facts = %s WHERE id = %s"
 
@@ -216,13 +217,29 @@ class NodeManager:
         connection.facts_saved_at = time.monotonic()
         prepared_queries.run(_SAVE_FACTS, [json.dumps(connection.facts), node_id])
 
+    def update_node(self, node_id: int, **values: object) -> None:
+        """Change a node's row, in the scheduler's name."""
+        if _update_with_audit(Node.objects.filter(pk=node_id), **values):
+            self.changed_nodes.add(node_id)
+
     def drain(self, node_id: int, reason: str) -> None:
         """Drain a faulty node. A node that is already drained keeps its comment."""
         comment = printable(reason[:1].upper() + reason[1:])[:MAX_COMMENT_CHARACTERS]
-        in_service = Node.objects.filter(pk=node_id, drained=False)
-        if _update_with_audit(in_service, drained=True, comment=comment, last_fault=comment):
-            log.warning("node %s is drained: %s", Node.objects.get(pk=node_id), comment)
+        failed_check = reason.startswith(_FAILED_CHECK)
+        row = Node.objects.filter(pk=node_id)
+        values = {"comment": comment, "last_fault": comment, "failed_check": failed_check}
+        if _update_with_audit(row.filter(drained=False), drained=True, **values):
+            log.warning("node %s is drained: %s", row.get(), comment)
             self.changed_nodes.add(node_id)
+        elif not failed_check and any(node.awaits_passing_check for node in row):
+            # A passing check says nothing about this second fault, so that becomes the reason.
+            self.update_node(node_id, **values)
+
+    def resume_after_passed_check(self, node_id: int) -> None:
+        """Resume a node, if its health check is still the only reason why it is drained."""
+        if (node := Node.objects.get(pk=node_id)).awaits_passing_check:
+            log.info("node %s has passed its health check again", node)
+            self.update_node(node_id, drained=False, comment="", failed_check=False)
 
     def resume_after_full_disk(self, node_id: int) -> None:
         """Resume a node, if a full disk is still the reason why it is drained."""

@@ -46,6 +46,7 @@ from scheduling.loop.load_balancer import LoadBalancer
 from scheduling.loop.node_failure import NodeFailureDetector
 from scheduling.loop.node_manager import NodeManager
 from scheduling.loop.reason_updater import PendingReasonUpdater
+from scheduling.loop.reboots import Rebooter
 from scheduling.models import Attempt, Job, SchedulerState, Task
 from scheduling.planner.errors import JobError, handling
 
@@ -92,6 +93,7 @@ class Scheduler:
         self.agent_reports = AgentReportHandler(jobs, nodes, self.accounting, fencing)
         self.launcher = Launcher(jobs, nodes, self.agent_reports, fencing)
         self.health_checker = HealthChecker(nodes, self.config)
+        self.rebooter = Rebooter(jobs, nodes, self.config)
         self.failure_detector = NodeFailureDetector(jobs, nodes)
         self.load_balancer = LoadBalancer(jobs, nodes)
         self.daily_charger = DailyCharger(jobs, nodes, self.accounting)
@@ -153,6 +155,8 @@ class Scheduler:
         has_new_budgets = self.accounting.refresh_budgets(changes.now)
         self._handle_agent_messages(changes)
         self._charge_running_jobs(changes, has_new_budgets)
+        if self.rebooter.poll(self.config):
+            self.dispatcher.request_forecast()
         self._publish_node_changes(changes)
         self.launcher.set_aside_unlaunchable_jobs(changes)
         self.health_checker.request_due_checks(self.config)
@@ -198,6 +202,7 @@ class Scheduler:
         node_ids = None if Part.EVERYTHING in changes else changes.get(Part.NODES, set())
         self.node_manager.apply_config(config, node_ids)
         self.health_checker.apply_config(config, None if Part.SITE in changes else node_ids)
+        self.rebooter.apply_config(config, node_ids)
         if config.cluster.mixed_gpus != old.cluster.mixed_gpus:  # They are resources of their own.
             changes = {Part.EVERYTHING: set()}
         self.active_jobs.apply_config(config, changes, timezone.now())
@@ -282,6 +287,8 @@ class Scheduler:
         elif message_type == "well":
             self.health_checker.on_check_passed(node.pk, message["id"])
             self.dispatcher.request_forecast()
+        elif message_type == "reboot_failed":
+            self.rebooter.on_failed(node, message["reason"])
         elif message_type == "pong":
             self.node_manager.update_facts(node.pk, message["facts"])
         elif message_type == "fetch":
@@ -374,6 +381,7 @@ class Scheduler:
             or self.immediate_jobs.has_unfinished_work
             or self._has_overdue_messages
             or self.dependency_tracker.has_unfinished_work
+            or self.rebooter.has_unfinished_work
             or self.launcher.has_unfinished_work
         )
 

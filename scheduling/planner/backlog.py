@@ -195,11 +195,16 @@ class Backlog:
     def jobs_ranked_by_points(self) -> list[int]:
         """Return the jobs whose arrivals depend on the points for age.
 
-        Those are the jobs with a lowered priority, and the raised ones that may have overtaken one.
+        Those are the jobs with a lowered priority, the raised ones that may have overtaken one,
+        and those that an admin has raised.
         """
         special = [(queue, each) for queue, each in self.by_job.values() if each.own_priority]
         owners = {queue.owners_jobs for queue, each in special if each.own_priority < 0}
-        return [each.job for queue, each in special if queue.owners_jobs in owners]
+        return [
+            each.job
+            for queue, each in special
+            if queue.owners_jobs in owners or each.own_priority == MAX_KEY
+        ]
 
     def replace_request(self, job_class: JobClass, resolved: ResolvedRequest) -> None:
         """Resolve and rank a class by new settings, without visiting its jobs."""

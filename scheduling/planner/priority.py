@@ -32,6 +32,7 @@ class Priority(NamedTuple):
     queue: int
     own: int
     size: float = 0
+    admin: int = 0  # See admin_points.py.
 
     @property
     def total(self) -> int:

@@ -86,7 +86,7 @@ class StartEstimator:
             queue_priority=self._queue(job).priority,
             size=_size(job),
             own_priority=job.spec.priority,
-        )
+        )._replace(admin=job.spec.admin_points)
 
     def estimate(self, job: Job) -> StartEstimate:
         """Return the estimate for the job's next task."""

@@ -93,6 +93,15 @@ def test_a_failing_health_check_drains_and_running_jobs_go_on(start):
     until(lambda: "health check exited with status 1: fan stopped" in sh("scontrol show node n0"))
     sh.open_barrier()
     assert sh.site.wait(job_id)["state"] == "completed"
+    sh("rm sick")
+    assert sh.site.wait(sh.submit("sbatch --wrap true"))["state"] == "completed"
+
+
+def test_an_idle_node_runs_the_reboot_command_and_is_drained_if_that_fails(start):
+    sh = start(reboot="echo $FAIRWAY_NODE > HERE/asked; echo no power >&2; exit 3")
+    sh.site.fairway("node", "reboot", "n0")
+    assert sh.wait_for("asked").strip() == "n0"
+    until(lambda: "reboot command exited with status 3: no power" in sh("scontrol show node n0"))
 
 
 def test_no_job_starts_until_the_check_has_passed(world, new_site):

@@ -231,6 +231,8 @@ class Daemon(ControllerConnections):
             self._receive_payload(message["key"], message["data"])
         elif kind == "check":
             self._run_in_child(lambda: self._check_health(message))
+        elif kind == "reboot":
+            self._run_in_child(lambda: self._reboot(message))
         elif kind == "harvest":
             self._set_harvest_rules(message["rules"])
         elif kind == "ssh_rules":
@@ -306,6 +308,14 @@ class Daemon(ControllerConnections):
             self.spool.notify_daemon({"type": "unwell", "drain": problem})
         else:
             self.spool.notify_daemon({"type": "well", "id": check.get("id")})
+
+    def _reboot(self, order: Message) -> None:
+        """Run the site's reboot command. It is no failure if the shutdown itself kills that."""
+        script = hooks.start_script(order["command"], order["variables"])
+        status = script.wait(order["seconds"])
+        if status and 0 < os.waitstatus_to_exitcode(status) < 128:
+            problem = hooks.describe_failure("reboot command", script, status, order["seconds"])
+            self.spool.notify_daemon({"type": "reboot_failed", "reason": problem})
 
     def _check_disk_space(self, scratch: str) -> None:
         signal.alarm(SILENCE_SECONDS)

@@ -8,7 +8,13 @@ from functools import partial
 
 from portal.commands.common import reservation_commands
 from portal.commands.common.call import Call
-from portal.commands.slurm import reservations, scontrol_show, scontrol_update, step_ids
+from portal.commands.slurm import (
+    reservations,
+    scontrol_reboot,
+    scontrol_show,
+    scontrol_update,
+    step_ids,
+)
 from portal.commands.slurm.scontrol_arguments import find_targets, parse_hosts, parse_pairs
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.dialects import values
@@ -19,11 +25,13 @@ from scheduling.models import Job
 
 OPTIONS = OptionTable(
     "scontrol [options] show job|step|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
-    "       scontrol hold|uhold|release|requeue|requeuehold|suspend|resume JOB,...\n"
+    "       scontrol hold|uhold|release|requeue|requeuehold|suspend|resume|top JOB,...\n"
     "       scontrol checkpoint create JOB,...\n"
     "       scontrol migrate JOB,... [NodeList=NODES]\n"
     "       scontrol update JobId=JOB KEY=VALUE ...\n"
     "       scontrol update NodeName=NODES State=DRAIN|RESUME [Reason=TEXT]\n"
+    "       scontrol reboot [ASAP] [NextState=RESUME|DOWN] [Reason=TEXT] NODES|ALL\n"
+    "       scontrol cancel_reboot NODES|ALL\n"
     "       scontrol create reservation StartTime=TIME Duration=TIME Nodes=NODES|CoreCnt=N ...\n"
     "       scontrol update ReservationName=NAME KEY=VALUE ...\n"
     "       scontrol delete ReservationName=NAME\n"
@@ -39,6 +47,7 @@ OPTIONS = OptionTable(
 # The subcommands that act on jobs and take no options. Only those that Slurm has are offered.
 _ACTIONS: dict[str, Callable[[], action_runner.Action]] = {
     **{verb: BY_VERB[verb].build for verb in ("hold", "release", "requeue", "suspend", "resume")},
+    "top": BY_VERB["top"].build,
     "uhold": BY_VERB["hold"].build,
     "requeuehold": partial(BY_VERB["requeue"].build, held=True),
 }
@@ -81,10 +90,12 @@ def run(call: Call) -> int:
         job, step = step_ids.split("".join(words[:1]).removesuffix(".*").replace("*", ""))
         call.run_in_job(pids_of=[job, step])
         call.exit(None)
-    if verb == "top":
-        raise RequestError(
-            ErrorCode.UNSUPPORTED, "there is no top; put your other jobs behind with Nice=N"
-        )
+    if verb == "cancel_reboot":
+        return scontrol_reboot.cancel(call, words)
+    if verb in ("reboot", "reboot_nodes"):
+        return scontrol_reboot.reboot(call, words)
+    if verb == "cancel_reboot":
+        return scontrol_reboot.cancel(call, words)
     if verb == "ping":
         call.print(f"Slurmctld(primary) at {call.config.site.name} is UP")
         return 0

@@ -11,6 +11,10 @@ from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM
 from scheduling.dialects.options import yes_or_no
 from scheduling.dialects.slurm import parsers
+from scheduling.lifecycle import overrides
+from scheduling.lifecycle.action_runner import Action
+from scheduling.lifecycle.job_actions import BY_VERB
+from scheduling.models import Job
 
 # The keys of a job that can be changed, each with the option of sbatch that it stands for. Those
 # without an option are handled in `_edit_job`.
@@ -33,8 +37,27 @@ def run(call: Call, words: list[str]) -> int:
     if names := pairs.pop("nodename", None) or pairs.pop("node", None):
         return _update_nodes(call, parse_hosts(names), pairs)
     targets = find_targets(call, pairs.pop("jobid", "") or pairs.pop("job", ""))
-    list(targets.alter(lambda change: _edit_job(change, pairs, call)))
+    set_priority = _priority_action(call, pairs.pop("priority")) if "priority" in pairs else None
+    if pairs or not set_priority:
+        list(targets.alter(lambda change: _edit_job(change, pairs, call)))
+    if set_priority and not targets.status:
+        return targets.perform_quietly(set_priority)
     return targets.status
+
+
+def _priority_action(call: Call, text: str) -> Action:
+    """Return what `Priority=N` does. As in Slurm, 0 is a hold."""
+    try:
+        wanted = units.parse_count(text, 0, overrides.FIRST_POINTS - 1)
+    except ValueError as error:
+        raise RequestError(ErrorCode.VALUE, f"priority={text}: {error}") from None
+    if not wanted:
+        return BY_VERB["hold"].build()
+
+    def points_for(job: Job) -> int:
+        return wanted - call.estimator.priority(job, call.origin.now)._replace(admin=0).total
+
+    return overrides.set_points(points_for, f"Priority set to {wanted}")
 
 
 def _edit_job(change: Submission, pairs: dict[str, str], call: Call) -> None:
