@@ -144,6 +144,10 @@ def _select_failed(job: Job, indices: IndexSet | None) -> IndexSet | None:
     return indices or job.spec.indices  # Finished tasks of a live array must be named.
 
 
+def _can_put_first(target: Target) -> bool:
+    return target.user.is_superuser and not target.is_task and target.has_task_in(*WAITING)
+
+
 def _can_resume(target: Target) -> bool:
     if not target.has_task_in(State.SUSPENDED):
         return False
@@ -201,7 +205,15 @@ ACTIONS = (
         "cleared",
         buttons=[Button("Clear the error", lambda target: target.has_task_in(State.ERROR))],
     ),
-    JobAction("top", overrides.put_first, "put first", admin=AdminMenuItem("Put first")),
+    JobAction(
+        "top",
+        overrides.put_first,
+        "put first",
+        buttons=[Button("Put first", _can_put_first)],
+        admin=AdminMenuItem("Put first"),
+        success_message="It now goes before the other waiting jobs.",
+        select_tasks=lambda job, indices: overrides.refuse_tasks(job.id, indices),
+    ),
     JobAction(
         "suspend",
         control.suspend,

@@ -10,6 +10,7 @@ from auditlog.models import LogEntry
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import WAITING
+from scheduling.indices import IndexSet
 from scheduling.lifecycle.action_runner import Action
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.models import Job, Task
@@ -50,6 +51,13 @@ def set_points(points_for: Callable[[Job], int], event_text: str) -> Action:
             changes.add_event(job, "altered", event_text)
 
     return Action(frozenset(WAITING), run, "not waiting", applies)
+
+
+def refuse_tasks(job_id: int, indices: IndexSet | None) -> None:
+    """Refuse to set the priority of only some tasks of an array."""
+    if indices:
+        message = f"an array's tasks share their priority; name job {job_id} whole"
+        raise RequestError(ErrorCode.UNSUPPORTED, message, str(job_id))
 
 
 def _is_longer(old_seconds: int | None, new_seconds: int | None) -> bool:

@@ -46,6 +46,8 @@ def test_a_job_that_is_put_first_starts_next_and_takes_no_other_along(loop, api,
 def test_an_urgent_queue_still_goes_before_it(loop):
     loop.apply(queues=[{"name": "now", "urgent": True}])
     chosen, urgent = loop.submit("-c 4 -t 10 -a 1-3"), loop.submit("-c 4 -t 10 -p now")
+    with pytest.raises(AssertionError, match="share their priority"):
+        command("boss", f"scontrol top {chosen}_2")
     command("boss", f"scontrol top {chosen}")
     assert loop.states(urgent, chosen) == ["running", "queued"]
 

@@ -15,7 +15,12 @@ from portal.commands.slurm import (
     scontrol_update,
     step_ids,
 )
-from portal.commands.slurm.scontrol_arguments import find_targets, parse_hosts, parse_pairs
+from portal.commands.slurm.scontrol_arguments import (
+    find_targets,
+    parse_hosts,
+    parse_pairs,
+    set_priority,
+)
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, OptionTable
@@ -47,7 +52,6 @@ OPTIONS = OptionTable(
 # The subcommands that act on jobs and take no options. Only those that Slurm has are offered.
 _ACTIONS: dict[str, Callable[[], action_runner.Action]] = {
     **{verb: BY_VERB[verb].build for verb in ("hold", "release", "requeue", "suspend", "resume")},
-    "top": BY_VERB["top"].build,
     "uhold": BY_VERB["hold"].build,
     "requeuehold": partial(BY_VERB["requeue"].build, held=True),
 }
@@ -96,6 +100,8 @@ def run(call: Call) -> int:
         return scontrol_reboot.reboot(call, words)
     if verb == "cancel_reboot":
         return scontrol_reboot.cancel(call, words)
+    if verb == "top":
+        return set_priority(find_targets(call, ",".join(words)), BY_VERB["top"].build())
     if verb == "ping":
         call.print(f"Slurmctld(primary) at {call.config.site.name} is UP")
         return 0

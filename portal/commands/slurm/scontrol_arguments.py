@@ -5,7 +5,8 @@ from portal.commands.common.job_control import Targets
 from portal.commands.slurm import records
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.dialects import hostlist
-from scheduling.lifecycle import lookup
+from scheduling.lifecycle import lookup, overrides
+from scheduling.lifecycle.action_runner import Action
 from scheduling.lifecycle.lookup import Selection
 
 
@@ -39,6 +40,13 @@ def find_targets(call: Call, text: str) -> Targets:
     named = lookup.unfinished_jobs().filter(owner=call.user, name__in=names).order_by("id")
     targets.selections += map(Selection, named.values_list("id", flat=True))
     return targets
+
+
+def set_priority(targets: Targets, action: Action) -> int:
+    """Do an action of lifecycle/overrides.py, which is for whole jobs."""
+    for job_id, indices in targets.selections:
+        overrides.refuse_tasks(job_id, indices)
+    return targets.perform_quietly(action)
 
 
 def parse_hosts(text: str) -> list[str]:

@@ -3,7 +3,12 @@
 import math
 
 from portal.commands.common.call import Call
-from portal.commands.slurm.scontrol_arguments import find_targets, parse_hosts, parse_pairs
+from portal.commands.slurm.scontrol_arguments import (
+    find_targets,
+    parse_hosts,
+    parse_pairs,
+    set_priority,
+)
 from scheduling.cluster import draining
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, did_you_mean
@@ -37,11 +42,11 @@ def run(call: Call, words: list[str]) -> int:
     if names := pairs.pop("nodename", None) or pairs.pop("node", None):
         return _update_nodes(call, parse_hosts(names), pairs)
     targets = find_targets(call, pairs.pop("jobid", "") or pairs.pop("job", ""))
-    set_priority = _priority_action(call, pairs.pop("priority")) if "priority" in pairs else None
-    if pairs or not set_priority:
+    action = _priority_action(call, pairs.pop("priority")) if "priority" in pairs else None
+    if pairs or not action:
         list(targets.alter(lambda change: _edit_job(change, pairs, call)))
-    if set_priority and not targets.status:
-        return targets.perform_quietly(set_priority)
+    if action and not targets.status:
+        return set_priority(targets, action)
     return targets.status
 
 
