@@ -50,7 +50,9 @@ def to_running_job(attempt: Attempt, config: ClusterConfig, now: datetime) -> Ru
             seconds_left=seconds_left if attempt.preempted else None,
             charged=attempt.charged_so_far,
             billing=attempt.billing,
+            charge_factor=attempt.charge_factor,
             leader=job.leader_id if job.het_size else 0,
+            qos=job.qos,
         )
 
 
@@ -64,17 +66,20 @@ def _held(part: dict[str, Any], cluster: Cluster) -> Vector:
 def described_otherwise(
     attempts: Iterable[Attempt], old: ClusterConfig, new: ClusterConfig
 ) -> list[Attempt]:
-    """Return the attempts for which `to_running_job` reads a queue or site setting that changed."""
+    """Return the attempts for which `to_running_job` reads a setting that has changed."""
 
-    def preemption(config: ClusterConfig) -> set[tuple[str, bool, str]]:
-        return {(q.name, q.urgent, q.preemption) for q in config.cluster.queues.values()}
+    def preemption(config: ClusterConfig) -> set[tuple[str, str]]:
+        return {(q.name, q.preemption) for q in config.cluster.queues.values()}
 
-    queues = {name for name, _, _ in preemption(old) ^ preemption(new)}
+    queues = {name for name, _ in preemption(old) ^ preemption(new)}
+    qos = {rule.name for rule in {*old.cluster.qos.values()} ^ {*new.cluster.qos.values()}}
     has_new_delay = old.site.kill_delay_seconds != new.site.kill_delay_seconds
     return [
         attempt
-        for attempt in (attempts if queues or has_new_delay else ())
-        if attempt.queue in queues or (has_new_delay and attempt.task.state == State.EXITING)
+        for attempt in (attempts if queues or qos or has_new_delay else ())
+        if attempt.queue in queues
+        or attempt.job.qos in qos
+        or (has_new_delay and attempt.task.state == State.EXITING)
     ]
 
 
@@ -93,7 +98,7 @@ def _preempt_mode(attempt: Attempt, cluster: Cluster) -> str:
     if attempt.preempt_how or attempt.queue not in cluster.queues:
         return attempt.preempt_how
     spec = attempt.job.spec
-    return cluster.queues[attempt.queue].preempt_mode(
+    return cluster.queue_rule(attempt.queue, spec.qos).preempt_mode(
         is_rerunnable=spec.rerunnable, is_in_reservation=bool(spec.reservation)
     )
 

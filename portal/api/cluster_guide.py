@@ -5,7 +5,7 @@ from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.serializers import BooleanField, CharField, IntegerField
+from rest_framework.serializers import BooleanField, CharField, DictField, IntegerField
 from rest_framework.views import APIView
 
 from portal.api.access import caller
@@ -63,12 +63,16 @@ class CapSerializer(serializers.Serializer[queues.UserLimit]):
     queue = CharField()
     project = CharField()
     by_lead = BooleanField()
-    per = CharField(help_text="user or project. Empty if all jobs that match count together.")
+    qos = CharField()
+    per = CharField(help_text="user, project or job. Empty if all jobs that match count together.")
     running_jobs = _amount()
     queued_jobs = _amount()
     queued_tasks = _amount()
     cores = _amount()
     gpus = _amount()
+    mem_bytes = _amount()
+    nodes = _amount()
+    resources = DictField(help_text="Caps on types of GPU and on the site's own resources.")
     core_hours = _amount()
     core_seconds_used = _amount("By you, against a cap on core-hours.")
 

@@ -22,7 +22,7 @@ Instance = TypeVar("Instance")
 # The order in which the API's documentation lists a job's fields. Any others follow these.
 _DOCUMENTED_ORDER = (
     *("script", "workdir", "name", "project", "queue", "cores", "tasks", "nodes", "gpus"),
-    "gpu_type",
+    *("gpu_type", "qos"),
     *("memory", "walltime", "mail", "mail_to", "requirements", "reservation", "array"),
     *("dependencies", "checkpoint", "checkpoint_every", "harvest", "container"),
     *("arguments", "hold"),
@@ -156,7 +156,7 @@ class JobSummarySerializer(serializers.ModelSerializer[Job]):
     class Meta:
         model = Job
         fields = (
-            *("id", "name", "state", "reason", "exit_status", "user", "project", "queue"),
+            *("id", "name", "state", "reason", "exit_status", "user", "project", "queue", "qos"),
             *("dialect", "ncpus", "mem_bytes", "ngpus", "walltime_seconds", "array", "task_count"),
             *("completed_count", "failed_count", "cancelled_count", "components"),
             *("submitted_at", "started_at", "ended_at"),

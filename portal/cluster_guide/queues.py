@@ -10,9 +10,10 @@ from scheduling.accounting.member_caps import used_by_members
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.jobspec import JobSpec
-from scheduling.core.limit_types import LIMIT_TYPES
+from scheduling.core.limit_types import LIMIT_TYPES, parse_resource_caps
 from scheduling.lifecycle.admission import chargeable_projects, has_access
 from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
+from scheduling.lifecycle.qos import may_use
 from scheduling.models import Project
 from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, LimitRule
 
@@ -57,6 +58,7 @@ class UserLimit:
 
     queue: str
     project: str
+    qos: str
     per: str
     by_lead: bool
     running_jobs: int | None
@@ -64,6 +66,9 @@ class UserLimit:
     queued_tasks: int | None
     cores: int | None
     gpus: int | None
+    mem_bytes: int | None
+    nodes: int | None
+    resources: dict[str, int | str]
     core_hours: int | None
     core_seconds_used: int | None  # By the user, against `core_hours`.
 
@@ -71,9 +76,12 @@ class UserLimit:
     def amounts(self) -> list[str]:
         """Each cap in words, such as "64 cores"."""
         counts_first = sorted(LIMIT_TYPES, key=lambda each: each.resource not in ("", "jobs"))
-        caps = {each.noun: getattr(self, each.name) for each in counts_first}
-        caps["core-hour"] = self.core_hours
-        return [units.format_count(cap, noun) for noun, cap in caps.items() if cap is not None]
+        caps = {each: getattr(self, each.name) for each in counts_first}
+        caps |= parse_resource_caps(self.resources)
+        words = [each.describe(cap) for each, cap in caps.items() if cap is not None]
+        if self.core_hours is not None:
+            words.append(units.format_count(self.core_hours, "core-hour"))
+        return words
 
 
 def bounded(amount: int) -> int | None:
@@ -153,7 +161,7 @@ def queue_terms(user: User, config: ClusterConfig) -> list[QueueTerms]:
                 ),
                 size=None if is_route else _queue_size(name, config),
                 priority=queue.priority,
-                urgent=queue.urgent,
+                urgent=queue.tier > 0,
                 preemption=queue.preemption,
             )
         )
@@ -171,9 +179,15 @@ def limits_for(user: User, queues: Collection[str], config: ClusterConfig) -> li
         return UserLimit(
             queue=rule.queue,
             project=rule.project,
-            per="user" if rule.user else rule.per,
+            qos=rule.qos,
+            per="user" if rule.user and rule.per != "job" else rule.per,
             by_lead=rule.of_member,
             **{each.name: rule.caps.get(each) for each in LIMIT_TYPES},
+            resources={
+                each.name: units.format_exact_size(cap) if each.is_size else cap
+                for each, cap in rule.caps.items()
+                if each not in LIMIT_TYPES
+            },
             core_hours=seconds and seconds // 3600,
             core_seconds_used=used,
         )
@@ -185,4 +199,5 @@ def limits_for(user: User, queues: Collection[str], config: ClusterConfig) -> li
         if rule.user in ("", user.username)
         and (not rule.project or rule.project in projects)
         and (not rule.queue or rule.queue in queues)
+        and (not rule.qos or any(may_use(config.qos[rule.qos], user, p) for p in projects.values()))
     ]

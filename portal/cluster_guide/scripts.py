@@ -91,7 +91,9 @@ def _admitted_script(
     draft.change(fields)
     submission = job_request.to_submission(job_request.JobRequest(draft.script), config)
     job = admit(submission, user, config, purpose="preview")
-    for scope in config.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
+    for scope in config.cluster.scopes(
+        Owner(user.username, job.project.name), job.queue.name, job.spec.qos
+    ):
         if 0 in (scope.rule.caps.get(QUEUED_JOBS), scope.rule.caps.get(QUEUED_TASKS)):
             raise RequestError(ErrorCode.LIMIT, f"no job may be queued {scope}")
     return draft.script

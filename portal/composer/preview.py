@@ -134,11 +134,12 @@ def _quote(admitted: Admitted, config: ClusterConfig) -> _Quote:
     seconds = longest_run(cluster, resolved, spec.walltime_seconds)
     ranges = [billing.rate_range(cluster, resolved, each) for each in resolved.candidates]
     cores = max((each.most.cores for each in ranges), default=largest.cores)
-    return _Quote(largest, charging.Rate(cores, largest.gpus), seconds, may_be_less, is_known)
+    rate = charging.Rate(cores, largest.gpus).times(cluster.charge_factor(spec.qos))
+    return _Quote(largest, rate, seconds, may_be_less, is_known)
 
 
 def _may_lose_work(spec: JobSpec, config: ClusterConfig) -> bool:
     """Return whether the job may be requeued by preemption or by a workstation's owner."""
-    queues = (config.cluster.queues[name.partition("@")[0]] for name in spec.queues)
-    is_preemptible = any(queue.preemption == "requeue" and not queue.urgent for queue in queues)
+    queues = (config.cluster.queue_rule(name.partition("@")[0], spec.qos) for name in spec.queues)
+    is_preemptible = any(queue.preemption == "requeue" for queue in queues)
     return spec.rerunnable and not spec.reservation and (is_preemptible or spec.harvest)

@@ -76,7 +76,8 @@ def _reasons_from_history(row: models.Model) -> Iterator[str]:
     for relation in row._meta.get_fields(include_hidden=True):
         if isinstance(relation, models.ManyToOneRel) and relation.on_delete is models.PROTECT:
             other: Any = relation.related_model
-            if other in (Route, Site):  # These are settings, which have their own messages.
+            # These are settings, which have their own messages.
+            if other in (Route, Site) or isinstance(row, Qos):
                 continue
             if other.objects.filter(**{relation.field.name: row}).exists():
                 kept.add("recorded use" if other is Usage else str(other._meta.verbose_name_plural))

@@ -14,22 +14,47 @@ from nodes.models import Node
 from scheduling import reservations
 from scheduling.admin.base import SettingsAdmin, SettingsForm, rolled_back
 from scheduling.admin.node_lists import HostListField, add_listed_nodes
-from scheduling.config import cluster_config
+from scheduling.config import cluster_config, conversion
 from scheduling.core import units
 from scheduling.core.errors import RequestError
 from scheduling.forms.form_fields import DurationField
-from scheduling.models import Limit, Reservation
+from scheduling.models import Limit, Reservation, Resource
 from scheduling.reservations import changing
 from scheduling.reservations.occupied import Occupied
+
+
+class LimitForm(SettingsForm):
+    """Checks the names of the resources that a limit caps."""
+
+    def clean_resources(self) -> object:
+        given = self.cleaned_data["resources"]
+        try:
+            if isinstance(given, dict):  # The model refuses anything else.
+                conversion.check_limited_resources(given, Resource.objects.all())
+        except ValueError as error:
+            raise forms.ValidationError(f"{error}.") from None
+        return given
 
 
 @admin.register(Limit)
 class LimitAdmin(SettingsAdmin):
     """Edits limits. The list has a column for each type of limit."""
 
-    list_display = ("name", "queue", "qos", "project", "user", "per", *Limit.CAPS)
+    form = LimitForm
+    list_display = (
+        *("name", "queue", "qos", "project", "user", "per"),
+        *(name.replace("mem_bytes", "memory") for name in Limit.CAPS),
+        "other_resources",
+    )
     list_select_related = ("queue", "qos", "project", "user")
     autocomplete_fields = ("project", "user")
+
+    @admin.display(ordering="mem_bytes")
+    def memory(self, limit: Limit) -> str | None:
+        return None if limit.mem_bytes is None else units.format_size(limit.mem_bytes)
+
+    def other_resources(self, limit: Limit) -> str | None:
+        return ", ".join(f"{name}={amount}" for name, amount in limit.resources.items()) or None
 
 
 class NewReservationForm(forms.ModelForm):  # type: ignore[type-arg]

@@ -23,6 +23,7 @@ from scheduling.db.prepared_queries import prepared
 from scheduling.models import (
     Membership,
     Project,
+    Qos,
     Queue,
     Reservation,
     Resource,
@@ -114,10 +115,13 @@ class ClusterConfig:
             for name, queue in self.queues.items()
         }
         self.queue_names = {queue.pk: name for name, queue in self.queues.items()}
+        self.qos = {q.name: q for q in Qos.objects.prefetch_related("users", "projects", "queues")}
         self.routes = Route.by_name()
         running = (queue for name, queue in self.queues.items() if name not in self.routes)
         self.cluster = self.cluster.revised(
-            queues=conversion.queue_rules(running), environments=conversion.environment_rules()
+            queues=conversion.queue_rules(running),
+            environments=conversion.environment_rules(),
+            qos={name: conversion.qos_rule(qos) for name, qos in self.qos.items()},
         )
 
     def _read_nodes(self, ids: set[int] | None = None) -> None:

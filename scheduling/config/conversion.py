@@ -15,6 +15,7 @@ from scheduling.models import (
     Limit,
     Membership,
     ParallelEnvironment,
+    Qos,
     Queue,
     Reservation,
     Resource,
@@ -58,7 +59,7 @@ def queue_rules(queues: Iterable[Queue]) -> dict[str, planning.QueueRule]:
             started=queue.started,
             priority=queue.priority,
             spread=queue.placement == "spread",
-            urgent=queue.urgent,
+            tier=queue.tier,
             preemption=queue.preemption,
             grace_seconds=queue.preemption_grace_seconds,
             min_walltime_seconds=queue.min_walltime_seconds or 0,
@@ -66,6 +67,17 @@ def queue_rules(queues: Iterable[Queue]) -> dict[str, planning.QueueRule]:
         )
         for queue in queues
     }
+
+
+def qos_rule(qos: Qos) -> planning.QosRule:
+    return planning.QosRule(
+        qos.name,
+        priority=qos.priority,
+        charge_factor=qos.charge_factor,
+        tier=qos.preemption_tier,
+        preemption="" if qos.preemption == "never" else qos.preemption or None,
+        grace_seconds=qos.preemption_grace_seconds,
+    )
 
 
 def environment_rules() -> tuple[planning.EnvironmentRule, ...]:
@@ -78,9 +90,11 @@ def environment_rules() -> tuple[planning.EnvironmentRule, ...]:
 def limit_rules() -> tuple[planning.LimitRule, ...]:
     def rule(limit: Limit) -> planning.LimitRule:
         queue, project, user = (str(row or "") for row in (limit.queue, limit.project, limit.user))
-        return planning.LimitRule(limit.name, queue, project, user, limit.per, limit.caps)
+        return planning.LimitRule(
+            limit.name, queue, project, user, limit.per, limit.caps, qos=str(limit.qos or "")
+        )
 
-    return tuple(map(rule, Limit.objects.select_related("queue", "project", "user")))
+    return tuple(map(rule, Limit.objects.select_related("queue", "qos", "project", "user")))
 
 
 def member_rules(members: QuerySet[Membership]) -> dict[int, planning.LimitRule]:
@@ -159,6 +173,14 @@ def to_host(node: Node, rules: Mapping[str, ResourceRule]) -> Host:
         threads_per_cpu=node.threads_per_cpu,
         gpu_types=gpus_by_type,
     )
+
+
+def check_limited_resources(values: Mapping[str, Any], resources: Iterable[Resource]) -> None:
+    """Raise ValueError unless each name is a type of GPU, or a resource that jobs use up."""
+    used_up = [name for name, rule in resource_rules(resources).items() if rule.is_consumed]
+    for name in values:
+        if name not in used_up and not name.startswith(gpu_types.PREFIX):
+            raise ValueError(f"{name} is not gpu:TYPE, or one of these: {', '.join(used_up)}")
 
 
 def check_node_resources(values: Mapping[str, Any], resources: Iterable[Resource]) -> None:

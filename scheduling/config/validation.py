@@ -61,7 +61,7 @@ def _check_queues(config: ClusterConfig) -> Iterator[Finding]:
             stops_jobs=True,
         )
     for queue in routing:
-        if queue.urgent or queue.preemption or queue.priority or not queue.started:
+        if queue.tier or queue.preemption or queue.priority or not queue.started:
             yield Finding(
                 f"The queue {queue} has routes, so its priority, preemption and being stopped have "
                 "no effect. Set them on the queues that it leads to."
@@ -177,10 +177,12 @@ def _check_defaults(config: ClusterConfig) -> Iterator[Finding]:
 
 def _is_tighter(other: Limit, limit: Limit) -> bool:
     """Return whether `other`, which covers at least the same jobs, is always reached first."""
-    counts_them_together = other.per in ("", limit.per) or getattr(limit, other.per)
-    pairs = ((getattr(other, cap), getattr(limit, cap)) for cap in Limit.CAPS)
+    if other.qos_id not in (None, limit.qos_id):
+        return False
+    counts_them_together = other.per in ("", limit.per) or getattr(limit, other.per, None)
+    theirs = other.caps
     return bool(counts_them_together) and all(
-        own is None or (theirs is not None and theirs < own) for theirs, own in pairs
+        theirs.get(limit_type, UNLIMITED) < own for limit_type, own in limit.caps.items()
     )
 
 
@@ -200,8 +202,15 @@ def _check_limits(config: ClusterConfig) -> Iterator[Finding]:
                 f"The limit {limit} can never bind: {tighter} covers its jobs, and is lower.",
                 (limit,),
             )
-        if 0 in (limit.running_jobs, limit.cores, limit.queued_jobs, limit.queued_tasks):
-            if not (limit.user or limit.project):
+        if 0 in (
+            limit.running_jobs,
+            limit.cores,
+            limit.queued_jobs,
+            limit.queued_tasks,
+            limit.nodes,
+            limit.mem_bytes,
+        ):
+            if not (limit.user or limit.project or limit.qos_id):
                 where = f" in {limit.queue}" if limit.queue else ""
                 text = f"The limit {limit} refuses every job{where}. Close or stop queues instead."
                 yield Finding(text, (limit,), stops_jobs=True)

@@ -86,6 +86,10 @@ class Rate(NamedTuple):
     cores: float  # What Slurm calls billing.
     gpus: float
 
+    def times(self, charge_factor: float) -> "Rate":
+        """Return the rate for a job whose QOS has that factor."""
+        return Rate(self.cores * charge_factor, self.gpus * charge_factor)
+
 
 def rate(billing: Billing, holdings: Sequence[Holding], *, mem_is_default: bool = False) -> Rate:
     """Return what it costs to hold these resources for a second, whether or not they are used.

@@ -26,6 +26,7 @@ class ErrorCode(enum.Enum):
     QUEUE = enum.auto()
     QUEUE_CLOSED = enum.auto()
     PROJECT = enum.auto()
+    QOS = enum.auto()
     PARALLEL_ENVIRONMENT = enum.auto()
     HOST = enum.auto()
     FEATURE = enum.auto()

@@ -77,6 +77,7 @@ class JobSpec:
     name: str = ""
     queues: list[str] = field(default_factory=list)  # Alternatives; patterns until admission.
     project: str = ""
+    qos: str = ""  # After admission, the QOS that the job has, if any.
     labels: dict[str, str] = field(default_factory=dict)  # account, comment, wckey: for display.
     priority: int = 0
     # Only an admin sets these two: see lifecycle/overrides.py.

@@ -9,7 +9,8 @@ same name to each of these:
     portal/api/cluster_guide.py       `CapSerializer`
 
 planner/limits.py then enforces a limit on running jobs. A limit on queued jobs also needs its
-query, in lifecycle/queued_limits.py.
+query, in lifecycle/queued_limits.py. Caps on types of GPU and on a site's own resources need no
+row: see `parse_resource_caps`.
 """
 
 import re
@@ -50,6 +51,9 @@ class LimitUsage(NamedTuple):
     @classmethod
     def of_job(cls, size: Size, named: NamedAmounts = NO_AMOUNTS) -> "LimitUsage":
         return cls(1, size.cores, size.mem_bytes, size.gpus, named)
+
+    def negated(self) -> "LimitUsage":
+        return LimitUsage(-self.jobs, -self.cores, -self.mem_bytes, -self.gpus, -self.named)
 
 
 NO_USAGE = LimitUsage()
@@ -102,7 +106,7 @@ NODES = LimitType(
 QUEUED_JOBS = LimitType("queued_jobs", "queued job")
 QUEUED_TASKS = LimitType("queued_tasks", "queued task")
 
-LIMIT_TYPES = (RUNNING_JOBS, CORES, GPUS, QUEUED_JOBS, QUEUED_TASKS)
+LIMIT_TYPES = (RUNNING_JOBS, CORES, GPUS, MEMORY, NODES, QUEUED_JOBS, QUEUED_TASKS)
 
 
 def parse_resource_caps(given: object) -> dict[LimitType, int]:

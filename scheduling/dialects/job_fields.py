@@ -107,6 +107,7 @@ class JobFields:
     name: Annotated[str, Field("Name", values.file_safe_name, placeholder="job")] = ""
     project: Annotated[str, Field("Project", values.word, Kind.MENU)] = ""
     queue: Annotated[str, Field("Queue", values.word, Kind.MENU)] = ""
+    qos: Annotated[str, Field("QOS", values.word, Kind.MENU)] = ""
     nodes: Annotated[
         int | None, _count("Nodes", placeholder="any", api_help="To spread the tasks over.")
     ] = None

@@ -20,11 +20,18 @@ from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerp
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.core.name_patterns import WILDCARD
 from scheduling.dialects import checkpointing, hostlist
-from scheduling.lifecycle import feasibility, het_admission, queue_terms, submit_filter, unix_groups
+from scheduling.lifecycle import (
+    feasibility,
+    het_admission,
+    qos,
+    queue_terms,
+    submit_filter,
+    unix_groups,
+)
 from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
 from scheduling.models import Project, Queue
 from scheduling.planner import billing, limits, matching
-from scheduling.planner.bounds import longest_run, smallest_size
+from scheduling.planner.bounds import longest_run
 from scheduling.planner.cluster import INFINITE_SECONDS, UNLIMITED, Owner
 from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.resource_request import can_group_by, to_resource_request
@@ -136,7 +143,13 @@ def _admit_one(
             unix_groups.check(submission, owner, chargeable_projects(owner, config))
         project = _choose_project(submission.spec, owner, config)
         _admit_to_reservation(submission.spec, owner, project, config)
-        spec, nodes = _route_with_node_group(submission, owner, project, config, is_new)
+        chosen = qos.choose(submission, owner, project, config, is_new=is_new)
+        with_qos = submission
+        if chosen != submission.spec.qos:  # The caller's copy stays as the user gave it.
+            with_qos = dataclasses.replace(
+                submission, spec=dataclasses.replace(submission.spec, qos=chosen)
+            )
+        spec, nodes = _route_with_node_group(with_qos, owner, project, config, is_new)
     except RequestError as error:
         error.line = _line_number_of(error.subject, submission)
         raise
@@ -251,6 +264,7 @@ def route(
                     _check_access(name, owner, project, config)
                     _check_queue(spec, config.queues[name], config, is_new, is_destination=False)
                 _check_access(destination, owner, project, config)
+                qos.check_queue(spec, destination, config)
                 _check_queue(spec, config.queues[destination], config, is_new, is_destination=True)
                 _size_for_queue(spec, destination, first, config)
                 nodes = _check_fit(spec, Owner(owner.username, project.name), config)
@@ -340,8 +354,10 @@ def _check_queue(
         _check_array_size(len(spec.indices), queue, config)
     if spec.walltime_seconds is None:
         spec.walltime_seconds = default_walltime(queue, config, is_destination)
+        qos.shorten_default_walltime(spec, config)
     if spec.walltime_seconds is not None:
-        _check_walltime(spec.walltime_seconds, queue)
+        qos.check_walltime(spec, config)
+        _check_walltime(spec.walltime_seconds, queue, qos.overrides_queue_walltime(spec, config))
 
 
 def _check_array_size(size: int, queue: Queue, config: ClusterConfig) -> None:
@@ -352,13 +368,13 @@ def _check_array_size(size: int, queue: Queue, config: ClusterConfig) -> None:
         raise RequestError(ErrorCode.ARRAY_SIZE, message)
 
 
-def _check_walltime(walltime_seconds: int, queue: Queue) -> None:
+def _check_walltime(walltime_seconds: int, queue: Queue, may_be_longer: bool) -> None:
     seconds = walltime_seconds or UNLIMITED
     minimum = queue.min_walltime_seconds or 0
     maximum = queue.max_walltime_seconds or UNLIMITED
     if seconds < minimum:
         problem = f"below the minimum of the queue {queue}, {units.format_duration(minimum)}"
-    elif seconds > maximum:
+    elif seconds > maximum and not may_be_longer:
         problem = f"above the maximum of the queue {queue}, {units.format_duration(maximum)}"
     else:
         return
@@ -375,10 +391,14 @@ def _check_fit(spec: JobSpec, owner: Owner, config: ClusterConfig) -> str:
         raise feasibility.explain_unsatisfiable(spec, resolved, config)
     candidate, assignments = placement
     seconds = longest_run(cluster, resolved, spec.walltime_seconds) or INFINITE_SECONDS
-    for scope in cluster.scopes(owner, candidate.queue):
-        min_size = smallest_size(cluster, resolved, candidate)
+    scopes = cluster.scopes(owner, candidate.queue, spec.qos)
+    if message := limits.explain_over_caps(cluster, resolved, candidate, scopes):
+        raise RequestError(ErrorCode.LIMIT, message)
+    for scope in scopes:
         rate = billing.rate_range(cluster, resolved, candidate).least
-        if message := limits.explain_over_limit(scope, min_size, rate, seconds):
+        if message := limits.explain_over_limit(
+            scope, rate.times(cluster.charge_factor(spec.qos)), seconds
+        ):
             raise RequestError(ErrorCode.LIMIT, message)
     return hostlist.fold(assignment.host.name for assignment in assignments)
 
@@ -436,8 +456,8 @@ def _rerun_warnings(spec: JobSpec, config: ClusterConfig) -> Iterator[str]:
     if spec.reservation:
         return
     for entry in spec.queues:
-        rule = config.cluster.queues[entry.partition("@")[0]]
-        if rule.preemption == "requeue" and not rule.urgent:
+        rule = config.cluster.queue_rule(entry.partition("@")[0], spec.qos)
+        if rule.preemption == "requeue":
             yield f"the job is not rerunnable, so it is cancelled if it is preempted in {rule.name}"
 
 

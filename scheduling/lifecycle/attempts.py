@@ -81,6 +81,7 @@ def dispatch(
         mem_bytes=sum(assignment.amounts[MEM_DIM] for assignment in assignments),
         ngpus=sum(assignment.amounts[GPU_DIM] for assignment in assignments),
         billing=start.rate(changes.config.cluster).cores,
+        charge_factor=changes.config.cluster.charge_factor(start.job_class.resolved.request.qos),
         walltime_seconds=start.seconds if start.seconds < INFINITE_SECONDS else None,
         epoch=changes.scheduler_state.epoch,
         reservation=int(job.spec.reservation) if job.spec.reservation else None,

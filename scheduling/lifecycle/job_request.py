@@ -96,6 +96,7 @@ def _misplaced_directive_warnings(text: str) -> list[str]:
 def _apply_fields(request: JobRequest, spec: JobSpec) -> None:
     spec.name = request.name or spec.name
     spec.project = request.project or spec.project
+    spec.qos = request.qos or spec.qos
     spec.queues = [request.queue] if request.queue else spec.queues
     spec.walltime_seconds = request.walltime or spec.walltime_seconds
     spec.mail_events = request.mail or spec.mail_events

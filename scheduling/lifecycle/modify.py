@@ -61,9 +61,13 @@ class _NewRequest(NamedTuple):
     @property
     def needs_own_transaction(self) -> bool:
         """Whether it may be large, may be refused half way, or counts against queued limits."""
-        job = self.seen
-        moves = (self.admitted.queue.pk, self.admitted.project.pk) != (job.queue_id, job.project_id)
-        return bool(job.array or self.new_dependencies or moves)
+        return bool(self.seen.array or self.new_dependencies or _moves(self.seen, self.admitted))
+
+
+def _moves(job: Job, admitted: Admitted) -> bool:
+    """Tell whether the job comes under other limits."""
+    new = admitted.queue.pk, admitted.project.pk, admitted.spec.qos
+    return new != (job.queue_id, job.project_id, job.qos)
 
 
 class Outcome(NamedTuple):
@@ -244,9 +248,11 @@ def _edit_request(
 def _replace_request(changes: JobChangeSet, job: Job, owner: User, admitted: Admitted) -> None:
     """Give the job its newly admitted request, queue and project, within the queued limits."""
     unfinished_tasks = job.task_count - job.finished_count
-    arrival = queued_limits.Arrival(admitted.project.name, admitted.queue.name, unfinished_tasks)
+    arrival = queued_limits.Arrival(
+        admitted.project.name, admitted.queue.name, unfinished_tasks, qos=admitted.spec.qos
+    )
     queued_limits.check(owner, [arrival], changes.config, changes.scheduler_state, moved=job)
-    if (admitted.queue.pk, admitted.project.pk) != (job.queue_id, job.project_id):
+    if _moves(job, admitted):
         changes.scheduler_state.submitted_tasks += unfinished_tasks
     admitted.spec.earlier = _earlier_requests(job)
     job.set_spec(admitted.spec)
@@ -294,7 +300,7 @@ def _check_running(changes: JobChangeSet, job: Job, edited: Submission, changed:
     # because the placements of the running attempts have a count for each chunk.
     may_change_request = has_waiting_tasks and len(edited.spec.chunks) == len(job.spec.chunks)
     if (
-        "project" in changed
+        changed & {"project", "qos"}
         or (changed - _ALTERABLE_WHILE_RUNNING and not may_change_request)
         or (edited.conditions is not None and not has_waiting_tasks)
     ):

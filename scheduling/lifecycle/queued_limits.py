@@ -36,6 +36,7 @@ class Arrival(NamedTuple):
     queue: str
     tasks: int
     jobs: int = 1  # It is 0 for more tasks of a job that is counted already.
+    qos: str = ""
 
 
 class _Counted(NamedTuple):
@@ -45,6 +46,7 @@ class _Counted(NamedTuple):
     user: str | None
     project: str | None = None
     queue: str | None = None
+    qos: str | None = None
 
     @property
     def condition(self) -> Q:
@@ -52,6 +54,7 @@ class _Counted(NamedTuple):
             "owner__username": self.user,
             "project__name": self.project,
             "queue__name": self.queue,
+            "qos": self.qos,
         }
         return Q(ended_at=None, **{field: name for field, name in names.items() if name})
 
@@ -84,8 +87,8 @@ def check(
     under the lock, which seldom has to count again. Whoever queues the tasks must add their number
     to `state.submitted_tasks`.
 
-    `moved` is an existing job that changes its queue or project. It is checked only against the
-    limits that it is not under already.
+    `moved` is an existing job that changes its queue, QOS or project. It is checked only against
+    the limits that it is not under already.
     """
     state = state or _stored_state()[0]
     latest = _latest_counts.setdefault(config, {})
@@ -109,17 +112,19 @@ def _limits(
     """Yield what each limit counts, its cap, how much would arrive under it, and its scope."""
     cluster = config.cluster
     arriving = defaultdict[Scope, Counter[LimitType]](Counter)
-    for (project, queue, tasks, jobs), times in Counter(arrivals).items():
-        for scope in cluster.scopes(Owner(owner.username, project), queue):
+    for (project, queue, tasks, jobs, qos), times in Counter(arrivals).items():
+        for scope in cluster.scopes(Owner(owner.username, project), queue, qos):
             arriving[scope].update({QUEUED_JOBS: jobs * times, QUEUED_TASKS: tasks * times})
     if moved:
         old_owner = config.owner(moved.owner_id, moved.project_id)
-        for scope in cluster.scopes(old_owner, config.queue_names[moved.queue_id]):
+        for scope in cluster.scopes(old_owner, config.queue_names[moved.queue_id], moved.qos):
             arriving.pop(scope, None)
     for scope, amounts in arriving.items():
         for limit_type in (QUEUED_JOBS, QUEUED_TASKS):
             if (cap := scope.rule.caps.get(limit_type)) is not None:
-                counted = _Counted(limit_type, scope.user, scope.project, scope.rule.queue)
+                counted = _Counted(
+                    limit_type, scope.user, scope.project, scope.rule.queue, scope.rule.qos
+                )
                 yield counted, cap, amounts[limit_type], scope
     if not moved:  # The site's own limit on each user.
         tasks = sum(arrival.tasks for arrival in arrivals)

@@ -66,9 +66,9 @@ def _refusal_of_request(changes: JobChangeSet, job: Job) -> RequestError | None:
         result = admit(submission, changes.actor.as_owner_of(job), changes.config, purpose=None)
     except RequestError as error:
         return error
-    if result.spec.queues != job.spec.queues:
+    if (result.spec.queues, result.spec.qos) != (job.spec.queues, job.qos):
         spec = job.spec.copy()
-        spec.queues = result.spec.queues
+        spec.queues, spec.qos = result.spec.queues, result.spec.qos
         job.set_spec(spec)
         job.queue = result.queue
     return None
@@ -80,7 +80,9 @@ def _check_queued_limits(changes: JobChangeSet, task: Task, arrivals: dict[int, 
     project = config.owner(job.owner_id, job.project_id).project
     tasks = len(task.indices) + (arrivals[job.id].tasks if job.id in arrivals else 0)
     is_new = job.state not in ("queued", "held")
-    arrival = Arrival(project, config.queue_names[job.queue_id], tasks, jobs=int(is_new))
+    arrival = Arrival(
+        project, config.queue_names[job.queue_id], tasks, jobs=int(is_new), qos=job.qos
+    )
     with_this = [*(arrivals | {job.id: arrival}).values()]
     owner = changes.actor.as_owner_of(job)
     state = changes.scheduler_state

@@ -128,7 +128,12 @@ def _ids_with_key(owner_id: int, key: str) -> QuerySet[Job, tuple[int]]:
 
 
 def arrival_of(admitted: Admitted) -> Arrival:
-    return Arrival(admitted.project.name, admitted.queue.name, len(admitted.spec.indices))
+    return Arrival(
+        admitted.project.name,
+        admitted.queue.name,
+        len(admitted.spec.indices),
+        qos=admitted.spec.qos,
+    )
 
 
 def start_time(spec: JobSpec) -> datetime | None:

@@ -29,6 +29,7 @@ class Attempt(models.Model):
     ncpus = models.PositiveIntegerField("cores")
     mem_bytes = models.PositiveBigIntegerField("memory")
     ngpus = models.PositiveIntegerField("GPUs")
+    charge_factor = models.FloatField(default=1, db_default=1, help_text="That of its QOS.")
     billing = models.FloatField(
         null=True, help_text="The cores that it pays for. Empty: those that it has."
     )
@@ -191,7 +192,8 @@ class Attempt(models.Model):
     @property
     def rate(self) -> charging.Rate:
         """What a second of it costs, as was decided at its start."""
-        return charging.Rate(self.ncpus if self.billing is None else self.billing, self.ngpus)
+        cores = self.ncpus if self.billing is None else self.billing
+        return charging.Rate(cores, self.ngpus).times(self.charge_factor)
 
     @property
     def charged_seconds(self) -> int:

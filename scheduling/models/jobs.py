@@ -205,6 +205,7 @@ class Job(models.Model):
         self.spec_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
         self.name = spec.name
         self.dialect = spec.dialect
+        self.qos = spec.qos
         self.array = spec.array
         self.array_limit = spec.array_limit
         self.task_count = len(spec.indices)

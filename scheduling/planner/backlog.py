@@ -267,7 +267,7 @@ class Backlog:
     def _request_head_start(self, resolved: ResolvedRequest) -> float:
         policy = self.cluster.policy
         return request_head_start(
-            policy, resolved.queue_priority, resolved.size, resolved.is_urgent
+            policy, resolved.queue_priority, resolved.size, resolved.tier, resolved.qos_priority
         )
 
     def _add_class(self, job_class: JobClass) -> JobClassQueue:

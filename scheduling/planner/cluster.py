@@ -4,8 +4,8 @@ config/cluster_config.py builds these from the database.
 """
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from scheduling.core import gpu_types, units
 from scheduling.core.charging import CORES_ALONE, Billing
-from scheduling.core.limit_types import LIMIT_TYPES, LimitType
+from scheduling.core.limit_types import NO_AMOUNTS, NODES, LimitType, NamedAmounts
 from scheduling.planner.host_index import HostIndex
 
 # `Amounts` are keyed by these names, and by the names of a site's own resources.
@@ -31,7 +31,7 @@ INFINITE_SECONDS = 10**10  # How long a job with no walltime is taken to run.
 MAX_CACHE_ENTRIES = 20_000
 MAX_WEIGHT_LEVELS = 32  # Placement may try each, so with more weights, neighbours count as equal.
 # The settings on which `Cluster.cache` depends, and the other values that depend on no more.
-_MATCHED_SETTINGS = {"hosts", "queues", "environments", "resources"}
+_MATCHED_SETTINGS = {"hosts", "queues", "qos", "environments", "resources"}
 _DERIVED_FROM_HOSTS = (
     *("index", "sizes", "scarcity", "scarcity_ranks", "kinds_by_size"),
     *("mixed_gpus", "dimensions", "gpu_dimensions"),
@@ -109,7 +109,7 @@ class QueueRule:
     started: bool = True
     priority: int = 0
     spread: bool = False  # Prefer the least loaded node to the fullest.
-    urgent: bool = False
+    tier: int = 0  # Its jobs go before those of lower tiers, and preempt them.
     preemption: str = ""  # How its jobs are preempted: suspend, requeue, cancel, or never.
     grace_seconds: int = 0
     min_walltime_seconds: int = 0
@@ -117,25 +117,41 @@ class QueueRule:
 
     def preempt_mode(self, *, is_rerunnable: bool, is_in_reservation: bool) -> str:
         """Return how one of the queue's jobs would be preempted, or "" if it never is."""
-        if self.urgent or is_in_reservation:
+        if is_in_reservation:
             return ""
         if self.preemption == "requeue" and not is_rerunnable:
             return "cancel"
         return self.preemption
 
 
+@dataclass(frozen=True)
+class QosRule:
+    """The settings of a QOS that affect planning. None leaves one as the job's queue has it."""
+
+    name: str
+    priority: int = 0
+    charge_factor: float = 1
+    tier: int | None = None
+    preemption: str | None = None
+    grace_seconds: int | None = None
+
+
+NO_QOS = QosRule("")
+
+
 @dataclass(frozen=True, eq=False)
 class LimitRule:
-    """A limit on the jobs that match its queue, project and user. An empty one matches all."""
+    """A limit on the jobs that match its queue, QOS, project and user. An empty one matches all."""
 
     name: str
     queue: str = ""
     project: str = ""
     user: str = ""
-    per: str = ""  # "user" or "project" to count each one's jobs apart.
+    per: str = ""  # "user" or "project" to count each one's jobs apart, or "job" to count each job.
     caps: Mapping[LimitType, int] = field(default_factory=dict)
     of_member: bool = False  # It is a lead's cap, for one user in one project.
     core_seconds: int = UNLIMITED  # What such a member may spend in an allocation period.
+    qos: str = ""
 
     @property
     def noun(self) -> str:
@@ -144,9 +160,7 @@ class LimitRule:
     @cached_property
     def running_caps(self) -> list[tuple[LimitType, int]]:
         """The caps on what running jobs hold, as opposed to those on queued jobs."""
-        return [
-            (each, self.caps[each]) for each in LIMIT_TYPES if each.resource and each in self.caps
-        ]
+        return [(each, cap) for each, cap in self.caps.items() if each.resource]
 
 
 class Scope(NamedTuple):
@@ -161,8 +175,11 @@ class Scope(NamedTuple):
             "for the user": self.user,
             "in the project": self.project,
             "in the queue": self.rule.queue,
+            "with the QOS": self.rule.qos,
         }
         text = " ".join(f"{words} {name}" for words, name in parts.items() if name)
+        if self.rule.per == "job":
+            return f"for each job {text}".rstrip()
         return text or "at this site"
 
     def describe_cap(self, limit_type: LimitType) -> str:
@@ -270,6 +287,7 @@ class Cluster:
     limits: tuple[LimitRule, ...] = ()
     reservations: Mapping[str, AdvanceReservation] = field(default_factory=dict)
     policy: Policy = Policy()
+    qos: Mapping[str, QosRule] = field(default_factory=dict)
     # Results such as the nodes that suit a request. They outlive a change of limits, reservations
     # or policy, so one that depends on a reservation has that in its key.
     cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
@@ -295,7 +313,7 @@ class Cluster:
         if not changed.keys() & {"hosts", "resources"}:
             kept += _DERIVED_FROM_HOSTS
         if "limits" not in changed:
-            kept += ("_scope_cache", "_limits_by_user")
+            kept += ("_scope_cache", "_limits_by_user", "limited_names")
         vars(other).update({name: vars(self)[name] for name in kept if name in vars(self)})
         return other
 
@@ -408,7 +426,8 @@ class Cluster:
         for name, reservation in self.paid_reservations.items():
             assert reservation.payer
             for scope in self.scopes(reservation.payer, reservation.queue):
-                by_scope[scope][name] = reservation
+                if scope.rule.per != "job":
+                    by_scope[scope][name] = reservation
         return by_scope
 
     def is_prepaid(self, project: str, reservation: str) -> bool:
@@ -416,15 +435,64 @@ class Cluster:
         paid = self.paid_reservations.get(reservation)
         return bool(paid and paid.payer and paid.payer.project == project)
 
-    def scopes(self, owner: Owner, queue: str) -> list[Scope]:
+    def charge_factor(self, qos: str) -> float:
+        return self.qos.get(qos, NO_QOS).charge_factor
+
+    def queue_rule(self, queue: str, qos: str) -> QueueRule:
+        """Return a queue's rule, with the preemption that applies to its jobs with that QOS."""
+        rule = self._queue_rules.get((queue, qos))
+        if rule is None:
+            rule, own = self.queues.get(queue) or QueueRule(queue), self.qos.get(qos, NO_QOS)
+            settings = {
+                name: getattr(own, name) for name in ("tier", "preemption", "grace_seconds")
+            }
+            rule = replace(rule, **{name: v for name, v in settings.items() if v is not None})
+            self._queue_rules[queue, qos] = rule
+        return rule
+
+    @cached_property
+    def _queue_rules(self) -> dict[tuple[str, str], QueueRule]:
+        return {}
+
+    @cached_property
+    def longest_grace_seconds(self) -> int:
+        rules: list[QueueRule | QosRule] = [*self.queues.values(), *self.qos.values()]
+        return max((rule.grace_seconds or 0 for rule in rules), default=0)
+
+    @cached_property
+    def has_preemption(self) -> bool:
+        rules: list[QueueRule | QosRule] = [*self.queues.values(), *self.qos.values()]
+        return any(rule.preemption for rule in rules)
+
+    @cached_property
+    def limited_names(self) -> frozenset[str]:
+        """The keys of `LimitUsage.named` that some limit caps."""
+        return frozenset(each.resource for r in self.limits for each in r.caps if each.is_named)
+
+    def limited_amounts(self, parts: Iterable[tuple[int, Vector]]) -> NamedAmounts:
+        """Return how much of `limited_names` a job has, given what it holds on each node."""
+        if not self.limited_names:
+            return NO_AMOUNTS
+        total: Counter[str] = Counter()
+        for host_id, vector in parts:
+            total[NODES.resource] += 1
+            # An exclusive job has all of a resource whose amount the node does not state.
+            total.update({k: n for k, n in self.amounts(vector).items() if n < UNLIMITED // 2})
+            host = self.index.by_id.get(host_id)
+            if host and len(host.gpu_types) == 1:
+                [kind] = host.gpu_types
+                total[gpu_types.PREFIX + kind] += vector[GPU_DIM]
+        return NamedAmounts({name: total[name] for name in self.limited_names if total[name]})
+
+    def scopes(self, owner: Owner, queue: str, qos: str = "") -> list[Scope]:
         """Return the limits that a job counts against. A site may have one for each member."""
-        scopes = self._scope_cache.get((owner, queue))
+        scopes = self._scope_cache.get((owner, queue, qos))
         if scopes is None:
-            scopes = self._scope_cache[owner, queue] = self._find_scopes(owner, queue)
+            scopes = self._scope_cache[owner, queue, qos] = self._find_scopes(owner, queue, qos)
         return scopes
 
     @cached_property
-    def _scope_cache(self) -> dict[tuple[Owner, str], list[Scope]]:
+    def _scope_cache(self) -> dict[tuple[Owner, str, str], list[Scope]]:
         return {}
 
     @cached_property
@@ -435,7 +503,7 @@ class Cluster:
             positions[rule.user].append(position)
         return dict(positions)
 
-    def _find_scopes(self, owner: Owner, queue: str) -> list[Scope]:
+    def _find_scopes(self, owner: Owner, queue: str, qos: str) -> list[Scope]:
         by_user = self._limits_by_user
         positions = sorted({*by_user.get("", ()), *by_user.get(owner.user, ())})
         return [
@@ -445,6 +513,7 @@ class Cluster:
                 owner.project if rule.per == "project" else rule.project,
             )
             for rule in (self.limits[position] for position in positions)
+            if rule.qos in ("", qos)
             if rule.queue in ("", queue) and rule.project in ("", owner.project)
         ]
 

@@ -239,7 +239,9 @@ class _StartTimeEstimator:
         ends: list[int] = []
         for first in range(0, len(runs), JOBS_PER_STEP):
             some = runs[first : first + JOBS_PER_STEP]
-            ends += (run.end for run in some if scope in cluster.scopes(run.owner, run.queue))
+            ends += (
+                run.end for run in some if scope in cluster.scopes(run.owner, run.queue, run.qos)
+            )
             yield
         return self.projected.fit_earliest(job, job_class, candidate, min(ends)) if ends else None
 

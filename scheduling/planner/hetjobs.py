@@ -17,6 +17,7 @@ from operator import add, itemgetter, sub
 from typing import NamedTuple
 
 from scheduling.core.limit_types import NO_USAGE, LimitUsage
+from scheduling.planner import placement_limits
 from scheduling.planner.backlog import JobClass
 from scheduling.planner.bounds import smallest_size
 from scheduling.planner.cluster import CPU_DIM, UNLIMITED, Cluster, Scope, Vector
@@ -58,8 +59,9 @@ def whole_class(components: Sequence[JobClass]) -> JobClass:
     Among equals that is the largest, so a small component cannot carry a large one forward.
     """
 
-    def favour(each: JobClass) -> tuple[bool, int, int]:
-        return each.resolved.is_urgent, each.resolved.queue_priority, -each.resolved.cpus
+    def favour(each: JobClass) -> tuple[int, int, int]:
+        resolved = each.resolved
+        return resolved.tier, resolved.queue_priority + resolved.qos_priority, -resolved.cpus
 
     return min(components, key=favour)._replace(components=tuple(components))
 
@@ -191,10 +193,12 @@ def explain_over_limit(cluster: Cluster, components: Sequence[Component]) -> str
     """
     totals = defaultdict[Scope, LimitUsage](lambda: NO_USAGE)
     for _, job_class, candidates in components:
-        usage = LimitUsage.of_job(smallest_size(cluster, job_class.resolved, candidates[0]))
-        first, *others = (cluster.scopes(job_class.owner, each.queue) for each in candidates)
+        resolved, owner = job_class.resolved, job_class.owner
+        named = placement_limits.requested_amounts(cluster, resolved)
+        usage = LimitUsage.of_job(smallest_size(cluster, resolved, candidates[0]), named)
+        first, *others = (cluster.scopes(owner, c.queue, resolved.request.qos) for c in candidates)
         for scope in first:
-            if all(scope in scopes for scopes in others):
+            if scope.rule.per != "job" and all(scope in scopes for scopes in others):
                 totals[scope] = LimitUsage(*map(add, totals[scope], usage))
     for scope, usage in totals.items():
         for limit_type, cap in scope.rule.running_caps:

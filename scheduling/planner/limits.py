@@ -4,17 +4,20 @@ The types of limit are listed in core/limit_types.py, and the charge is in core/
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 from scheduling.core import charging
 from scheduling.core.charging import COST_UNITS, NO_COST, Cost, Rate
-from scheduling.core.limit_types import NO_USAGE, LimitType, LimitUsage
+from scheduling.core.limit_types import NO_AMOUNTS, NO_USAGE, LimitType, LimitUsage, NamedAmounts
 from scheduling.core.size import Size
-from scheduling.core.wait_reasons import Reason, WaitReason
+from scheduling.core.wait_reasons import Reason, WaitReason, limit_code
+from scheduling.planner import placement_limits
 from scheduling.planner.backlog import JobClass
+from scheduling.planner.bounds import smallest_size
 from scheduling.planner.budgets import Budgets
-from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM, UNLIMITED, Scope
+from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM, UNLIMITED, Cluster, Scope
+from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 from scheduling.planner.resource_map import ResourceMap, seconds_to_cover
 
 _UNLIMITED_BUDGET = Cost(UNLIMITED, UNLIMITED)
@@ -29,13 +32,14 @@ class Allowance(NamedTuple):
     headroom: Sequence[tuple[LimitType, int]] = ()  # What is left under each of its limits.
     budget: Cost = _UNLIMITED_BUDGET  # What is left of its allocation and its owner's cap.
     seconds: int = 0  # The running time that the budget must cover.
+    charge_factor: float = 1  # That of its QOS.
 
     def permits(self, size: Size, rate: Rate) -> bool:
         """Tell whether the job could start at that size and rate."""
         wanted = LimitUsage.of_job(size)
         if any(each.amount_in(wanted) > max(left, 0) for each, left in self.headroom):
             return False
-        cost = charging.cost(rate, self.seconds)
+        cost = charging.cost(rate.times(self.charge_factor), self.seconds)
         return all(amount <= max(left, 0) for amount, left in zip(cost, self.budget, strict=True))
 
     def max_slots(self, slot: Size) -> int:
@@ -56,6 +60,7 @@ def allowance(
     size: Size,
     rate: Rate,
     now: int,
+    named: NamedAmounts = NO_AMOUNTS,
 ) -> Allowance:
     """Check a job that would start now, at that size and rate and in that queue."""
     cluster, owner = resource_map.cluster, job_class.owner
@@ -63,9 +68,9 @@ def allowance(
         text = f"Its owner is no longer a member of the project {owner.project}"
         return Allowance(Reason(WaitReason.NOT_A_MEMBER, text))
 
-    scopes = cluster.scopes(owner, queue)
+    scopes = cluster.scopes(owner, queue, job_class.resolved.request.qos)
     reservation = job_class.resolved.request.reservation
-    wanted = LimitUsage.of_job(size)
+    wanted = LimitUsage.of_job(size, named)
     headroom = []
     for scope in scopes:
         used = resource_map.usage.get(scope, NO_USAGE)
@@ -76,17 +81,26 @@ def allowance(
         for limit_type, cap in scope.rule.running_caps:
             left = cap - limit_type.amount_in(used) - limit_type.amount_in(idle)
             if limit_type.amount_in(wanted) > max(left, 0):
-                text = f"It would pass {scope.describe_cap(limit_type)}"
-                return Allowance(Reason(limit_type.wait_reason, text), scope, limit_type)
+                return _at_limit(scope, limit_type)
             headroom.append((limit_type, left))
 
     seconds = max(seconds_to_cover(job_class.seconds), 1)
+    factor = cluster.charge_factor(job_class.resolved.request.qos)
     budget = _remaining_budget(
-        resource_map, budgets, job_class, scopes, charging.cost(rate, seconds)
+        resource_map, budgets, job_class, scopes, charging.cost(rate.times(factor), seconds)
     )
     if isinstance(budget, Reason):
         return Allowance(budget)
-    return Allowance(headroom=headroom, budget=budget, seconds=seconds)
+    return Allowance(headroom=headroom, budget=budget, seconds=seconds, charge_factor=factor)
+
+
+def _at_limit(scope: Scope, limit_type: LimitType) -> Allowance:
+    rule = scope.rule
+    code = limit_code(limit_type.wait_reason, rule.per, is_of_qos=bool(rule.qos))
+    text = f"It would pass {scope.describe_cap(limit_type)}"
+    if rule.per == "job":  # No other job's end makes room under it.
+        return Allowance(Reason(code, text, "it asks for less, or the limit is raised"))
+    return Allowance(Reason(code, text), scope, limit_type)
 
 
 def _remaining_budget(
@@ -150,15 +164,32 @@ def reserved_under(
             if opens < end and start < closes:
                 changes += [(opens, idle), (closes, released)]
     by_resource = zip(*(change for _, change in sorted(changes)), strict=True)
-    return LimitUsage(0, *(max(accumulate(amounts, initial=0)) for amounts in by_resource))
+    most = [max(accumulate(amounts, initial=0)) for amounts in by_resource]
+    return LimitUsage(0, *Size(*most)) if most else NO_USAGE
 
 
-def explain_over_limit(scope: Scope, size: Size, rate: Rate, walltime_seconds: int) -> str:
-    """Say why a job could not start under a limit even if nothing else had run, or return ""."""
+def explain_over_caps(
+    cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue, scopes: Sequence[Scope]
+) -> str:
+    """Say which cap on resources a job would pass even if nothing else ran, or return ""."""
+    if not (caps := [cap for scope in scopes for cap in scope.rule.running_caps]):
+        return ""
+    named = placement_limits.requested_amounts(cluster, resolved)
+    usages = [LimitUsage.of_job(smallest_size(cluster, resolved, candidate), named)]
+    if headroom := placement_limits.relevant(resolved, caps):
+        candidate = candidate._replace(headroom=headroom)
+        if over := placement_limits.usage_if_over(cluster, resolved, candidate):
+            usages.append(over)
+    for usage, scope in product(usages, scopes):
+        for limit_type, cap in scope.rule.running_caps:
+            if limit_type.amount_in(usage) > cap:
+                return f"the job alone is over {scope.describe_cap(limit_type)}"
+    return ""
+
+
+def explain_over_limit(scope: Scope, rate: Rate, walltime_seconds: int) -> str:
+    """Say why a job would pass a cap on hours even if nothing else had run, or return ""."""
     rule = scope.rule
-    for limit_type, cap in rule.running_caps:
-        if limit_type.amount_in(LimitUsage.of_job(size)) > cap:
-            return f"the job alone is over {scope.describe_cap(limit_type)}"
     wanted = charging.cost(rate, seconds_to_cover(walltime_seconds)).core_seconds
     if wanted > rule.core_seconds:
         over = f"over the {rule.noun} of {hours(rule.core_seconds)} {scope}"

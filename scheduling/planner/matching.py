@@ -9,6 +9,7 @@ from operator import add
 from typing import NamedTuple
 
 from scheduling.core import gpu_types, requirements
+from scheduling.core.limit_types import LimitType
 from scheduling.core.size import Size
 from scheduling.planner.cluster import (
     CPU_DIM,
@@ -16,6 +17,7 @@ from scheduling.planner.cluster import (
     GPU_DIM,
     GPUS,
     MEM,
+    NO_QOS,
     UNLIMITED,
     Amounts,
     Cluster,
@@ -62,6 +64,7 @@ class CandidateQueue(NamedTuple):
     # Set if the job's limits would forbid some of the sizes that it could get on these nodes.
     # It is given the job's assignments.
     is_allowed_size: Callable[..., bool] | None = None
+    headroom: tuple[tuple[LimitType, int], ...] = ()  # See placement_limits.py.
 
     def each_host(self) -> Iterable[Host]:
         """Go through `hosts` without listing them, for a caller that may stop early."""
@@ -155,8 +158,10 @@ class ResolvedRequest:
         if types := len(self.gpu_dimensions):  # One may be overbooked: see `as_held_on`.
             self.min_on_node = self.min_on_node[:-types] + (-UNLIMITED,) * types
 
-        queue = cluster.queues.get(candidates[0].queue) if candidates else None
-        self.is_urgent = queue.urgent if queue else False
+        queue = cluster.queue_rule(candidates[0].queue, request.qos) if candidates else None
+        self.tier = queue.tier if queue else 0
+        self.is_urgent = self.tier > 0
+        self.qos_priority = cluster.qos.get(request.qos, NO_QOS).priority
         self.queue_priority = queue.priority if queue else 0
 
     def max_chunks_on(self, host: Host) -> int:

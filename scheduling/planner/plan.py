@@ -9,14 +9,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from scheduling.core.limit_types import LimitUsage
 from scheduling.planner import hetjobs
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob, PriorityOrder
-from scheduling.planner.bounds import smallest_size
-from scheduling.planner.cluster import INFINITE_SECONDS, Scope
+from scheduling.planner.cluster import INFINITE_SECONDS, UNLIMITED, Scope
 from scheduling.planner.errors import handling
 from scheduling.planner.hetjobs import Component
-from scheduling.planner.limits import Allowance
+from scheduling.planner.limits import Allowance, explain_over_caps
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 from scheduling.planner.preemption import Preemption, Preemptor, resume_suspended_jobs
 from scheduling.planner.search import Search, Snapshot, Start
@@ -55,18 +53,18 @@ def earliest_start(
 
 
 class BackfillDepth:
-    """Counts backfill reservations. Urgent jobs and each advance reservation have their own."""
+    """Counts backfill reservations. Each tier and each advance reservation has its own."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        self._taken = Counter[tuple[bool, str]]()
+        self._taken = Counter[tuple[int, str]]()
 
     def has_space_for(self, resolved: ResolvedRequest) -> bool:
         depth = MAX_URGENT_JOBS if resolved.is_urgent else self._depth
-        return self._taken.get((resolved.is_urgent, resolved.request.reservation), 0) < depth
+        return self._taken.get((resolved.tier, resolved.request.reservation), 0) < depth
 
     def take(self, resolved: ResolvedRequest) -> None:
-        self._taken[resolved.is_urgent, resolved.request.reservation] += 1
+        self._taken[resolved.tier, resolved.request.reservation] += 1
 
 
 class _Deferred(NamedTuple):
@@ -97,7 +95,8 @@ class Pass:
         self.closed_scopes: set[Scope] = set()
         self.starts: list[Start] = []
         self.backfill_reservations: list[Start] = []  # Those that have been computed.
-        self.resumes: list[Hashable] | None = None
+        self.resumes: list[Hashable] = []
+        self._resumed_tier = UNLIMITED  # The suspended jobs from this tier up have been seen to.
         # How many times a job has started, got a backfill reservation or closed something.
         self.decision_count = 0
         self.next_pass_at = self.preemptor.for_reservations() if cluster.reservations else None
@@ -119,18 +118,22 @@ class Pass:
 
     def makes_way_for(self, job_class: JobClass) -> bool:
         """Do what must come before a job, and return whether it could then start at all."""
-        if job_class.resolved.is_urgent:
-            return True
-        if self.resumes is None:  # Suspended jobs come after urgent ones, and before the rest.
-            self.resumes = resume_suspended_jobs(self.search)
-        return bool(self.search.resource_map.hosts_with_free_cores)
+        resolved = job_class.resolved
+        self._resume_down_to(resolved.tier)
+        return resolved.is_urgent or bool(self.search.resource_map.hosts_with_free_cores)
+
+    def _resume_down_to(self, tier: int) -> None:
+        """Suspended jobs come after the waiting jobs of higher tiers, and before the rest."""
+        if tier < self._resumed_tier:
+            self.resumes += resume_suspended_jobs(self.search, range(tier, self._resumed_tier))
+            self._resumed_tier = tier
 
     def finish(self, *, may_resume: bool = True) -> Plan:
         """Return the decisions. Pass false for `may_resume` if urgent jobs may have been missed."""
-        if self.resumes is None and may_resume:
-            self.resumes = resume_suspended_jobs(self.search)
+        if may_resume:
+            self._resume_down_to(0)
         preemptions = list(self.preemptor.decided.values())
-        return Plan(self.starts, preemptions, self.resumes or [], self.next_pass_at)
+        return Plan(self.starts, preemptions, self.resumes, self.next_pass_at)
 
     def consider(self, pending: PendingJob, job_class: JobClass) -> bool:
         """Start one task or reserve for it. Returns whether to try the next of its class."""
@@ -160,7 +163,9 @@ class Pass:
 
         candidates = [candidate for candidate, _ in allowed]
         # Other owners' jobs with this request cannot fit either, unless limits had a part in it.
-        is_limited = len(allowed) < len(usable) or candidates[0].is_allowed_size
+        is_limited = len(allowed) < len(usable) or any(
+            each.is_allowed_size or each.headroom for each in candidates
+        )
         if not (cannot_fit or is_limited or request.exclusive or request.reservation):
             self.too_long[resolved] = job_class.seconds
         if not (self.is_backfill_on or resolved.is_urgent or request.reservation):
@@ -260,7 +265,8 @@ class Pass:
     def _is_closed(self, job_class: JobClass, queue: str) -> bool:
         if not self.closed_scopes:
             return False
-        return not self.closed_scopes.isdisjoint(self.search.cluster.scopes(job_class.owner, queue))
+        scopes = self.search.cluster.scopes(job_class.owner, queue, job_class.resolved.request.qos)
+        return not self.closed_scopes.isdisjoint(scopes)
 
     def _close_if_starving(
         self,
@@ -274,8 +280,7 @@ class Pass:
         if not (scope and limit_type and limit_type.holds_back_others):
             return
         if self.search.now - pending.since > STARVING_SECONDS:
-            least = smallest_size(self.search.cluster, job_class.resolved, candidate)
-            if limit_type.amount_in(LimitUsage.of_job(least)) <= scope.rule.caps[limit_type]:
+            if not explain_over_caps(self.search.cluster, job_class.resolved, candidate, [scope]):
                 self.decision_count += scope not in self.closed_scopes
                 self.closed_scopes.add(scope)
 

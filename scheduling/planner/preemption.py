@@ -6,7 +6,7 @@ lifecycle/preemption.py carries the decisions out.
 import heapq
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import add, attrgetter
 from typing import NamedTuple
@@ -35,6 +35,10 @@ class Preemption(NamedTuple):
 
 def _is_preemptible(run: RunningJob) -> bool:
     return bool(run.preempt_mode) and run.stop_at is None and run.seconds_left is None
+
+
+def _tier(search: Search, run: RunningJob) -> int:
+    return search.cluster.queue_rule(run.queue, run.qos).tier
 
 
 def _loss(runs: Iterable[RunningJob], now: int) -> tuple[int, int]:
@@ -101,10 +105,13 @@ class Preemptor:
         self._supposed: dict[Hashable, RunningJob] = {}  # The runs that are stopped for a test.
 
     def for_job(self, job: int, job_class: JobClass, candidate: CandidateQueue) -> None:
-        """Preempt for an urgent job, unless it would start as soon by waiting."""
+        """Preempt jobs of lower tiers for a job, unless it would start as soon by waiting."""
         on_nodes = self._runs_on(candidate.ids)
         self.search.cluster.effort.nodes += len(candidate.all_hosts) + len(on_nodes)
-        preemptible = list(filter(_is_preemptible, on_nodes))
+        tier = self.search.cluster.queue_rule(candidate.queue, job_class.resolved.request.qos).tier
+        preemptible = [
+            run for run in on_nodes if _is_preemptible(run) and _tier(self.search, run) < tier
+        ]
         if not preemptible:
             return
         under_way = (run.stop_at or 0 for run in on_nodes)
@@ -125,20 +132,28 @@ class Preemptor:
         try:
             if is_enough(candidate, []):
                 return
-            chosen = self._cheapest_on_one_node(job_class, candidate, preemptible, is_enough)
-            if not chosen and not job_class.resolved.on_one_node:
-                chosen = _cheapest(preemptible, partial(is_enough, candidate), self.now, spare_many)
+            for runs in self._up_to_each_tier(preemptible):
+                chosen = self._cheapest_on_one_node(job_class, candidate, runs, is_enough)
+                if not chosen and not job_class.resolved.on_one_node:
+                    chosen = _cheapest(runs, partial(is_enough, candidate), self.now, spare_many)
+                if chosen:
+                    break
         finally:
             self._suppose_stopped([], self.now)
         self._decide(chosen, (self.now + self._grace(run) for run in chosen), f"job {job}")
+
+    def _up_to_each_tier(self, runs: list[RunningJob]) -> Iterator[list[RunningJob]]:
+        """Yield the runs of the lowest tier, then those of the two lowest, and so on."""
+        tiers = [_tier(self.search, run) for run in runs]
+        for highest in sorted(set(tiers)):
+            yield [run for run, tier in zip(runs, tiers, strict=True) if tier <= highest]
 
     def for_components(self, components: Sequence[hetjobs.Component]) -> None:
         """Preempt for an urgent heterogeneous job, but only if that makes room for all of it."""
         search = Search(self.search.snapshot, self.now, self.search.resource_map)
         trial = Preemptor(search)
         trial.decided = dict(self.decided)
-        grace = max(queue.grace_seconds for queue in search.cluster.queues.values())
-        deadline = self.now + max(grace, 1)
+        deadline = self.now + max(search.cluster.longest_grace_seconds, 1)
         booked = []
         for job, job_class, candidates in sorted(
             components, key=lambda c: len(c.candidates[0].ids)
@@ -214,9 +229,8 @@ class Preemptor:
     def for_reservations(self) -> int | None:
         """Preempt for the reservations that are about to begin. Returns when to check again."""
         cluster, on_host = self.search.cluster, self.search.resource_map.on_host
-        notice = max((queue.grace_seconds for queue in cluster.queues.values()), default=0)
-        is_any_preemptible = any(queue.preemption for queue in cluster.queues.values())
-        for reservation in cluster.reservations.values() if is_any_preemptible else ():
+        notice = cluster.longest_grace_seconds
+        for reservation in cluster.reservations.values() if cluster.has_preemption else ():
             period = reservation.current(self.now)
             if period and period.start - notice <= self.now:
                 for host in reservation.parts.keys() & self.search.timelines.keys():
@@ -240,7 +254,10 @@ class Preemptor:
 
         if not is_clear():
             preemptible = list(filter(_is_preemptible, self._runs_on([host])))
-            chosen = _cheapest(preemptible, is_enough, self.now)
+            choices = (
+                _cheapest(runs, is_enough, self.now) for runs in self._up_to_each_tier(preemptible)
+            )
+            chosen: list[RunningJob] = next(filter(None, choices), [])
             self._suppose_stopped([], at)
             self._decide(chosen, [at] * len(chosen), f"the reservation {reservation.name}")
 
@@ -251,8 +268,7 @@ class Preemptor:
         return sorted(runs, key=lambda run: (run.job, run.started, str(run.key)))
 
     def _grace(self, run: RunningJob) -> int:
-        queue = self.search.cluster.queues.get(run.queue)
-        return queue.grace_seconds if queue else 0
+        return self.search.cluster.queue_rule(run.queue, run.qos).grace_seconds
 
     def _rebook(self, old: Iterable[RunningJob], new: Iterable[RunningJob]) -> None:
         for before, after in zip(old, new, strict=True):
@@ -285,8 +301,8 @@ class Preemptor:
         self.decided.update((run.key, Preemption(run, cause)) for run in stopped)
 
 
-def resume_suspended_jobs(search: Search) -> list[Hashable]:
-    """Give preempted jobs their cores back, or book the cores for when they are free.
+def resume_suspended_jobs(search: Search, tiers: range = range(UNLIMITED)) -> list[Hashable]:
+    """Give preempted jobs of these tiers their cores back, or book them for when they are free.
 
     Returns the keys of the runs that resume now.
     """
@@ -295,7 +311,10 @@ def resume_suspended_jobs(search: Search) -> list[Hashable]:
     for run in sorted(suspended, key=lambda run: (run.started, run.job)):
         together[(run.leader,) if run.leader else run.key].append(run)
     resumed = []
-    for runs in together.values():
+    ranked = [(min(_tier(search, run) for run in runs), runs) for runs in together.values()]
+    for tier, runs in sorted(ranked, key=lambda pair: -pair[0]):
+        if tier not in tiers:
+            continue
         with handling(runs[0].job, runs[0].key):
             is_being_stopped = not all(run.preempt_mode for run in runs)
             if not is_being_stopped and _resume_or_book(search, runs):

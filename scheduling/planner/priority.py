@@ -25,12 +25,13 @@ _NO_SIZE = Size(cores=0)
 
 
 class Priority(NamedTuple):
-    """A job's priority in points, term by term. Urgent queues go first whatever the points."""
+    """A job's priority in points, term by term. Higher tiers go first whatever the points."""
 
     age: float
     fair_share: float
     queue: int
     own: int
+    qos: int = 0
     size: float = 0
     admin: int = 0  # See admin_points.py.
 
@@ -45,6 +46,7 @@ def priority(
     age_seconds: float = 0,
     fair_share_factor: float = 0,
     queue_priority: int = 0,
+    qos_priority: int = 0,
     size: Size = _NO_SIZE,
     own_priority: int = 0,
 ) -> Priority:
@@ -56,6 +58,7 @@ def priority(
         age=min(age_seconds, policy.max_age_seconds or age_seconds) / WEEK * policy.age_points,
         fair_share=fair_share_factor * policy.fair_share_points,
         queue=queue_priority,
+        qos=qos_priority,
         own=min(own_priority, 0),
         size=size.cores * policy.points_per_core,
     )
@@ -71,10 +74,15 @@ def owner_head_start(policy: Policy, fair_share_factor: float) -> float:
     return _as_seconds_of_age(policy, priority(policy, fair_share_factor=fair_share_factor))
 
 
-def request_head_start(policy: Policy, queue_priority: int, size: Size, is_urgent: bool) -> float:
+def request_head_start(
+    policy: Policy, queue_priority: int, size: Size, tier: int, qos_priority: int
+) -> float:
     """Return the seconds by which all jobs with one request are ranked before their arrival."""
-    seconds = _as_seconds_of_age(policy, priority(policy, queue_priority=queue_priority, size=size))
-    return seconds + INFINITE_SECONDS if is_urgent else seconds
+    seconds = _as_seconds_of_age(
+        policy,
+        priority(policy, queue_priority=queue_priority, qos_priority=qos_priority, size=size),
+    )
+    return seconds + tier * INFINITE_SECONDS
 
 
 def effective_arrival(policy: Policy, eligible_since: float, own_priority: int) -> float:

@@ -3,12 +3,12 @@
 import copy
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from operator import add, neg, sub
+from operator import add, sub
 from typing import NamedTuple, TypeVar
 
 from scheduling.core import charging
 from scheduling.core.charging import NO_COST, OPEN_ENDED_SECONDS, Cost, Rate
-from scheduling.core.limit_types import NO_USAGE, LimitUsage
+from scheduling.core.limit_types import NO_USAGE, LimitUsage, NamedAmounts
 from scheduling.core.size import Size
 from scheduling.planner.cluster import (
     CPU_DIM,
@@ -54,7 +54,9 @@ class RunningJob(NamedTuple):
     seconds_left: int | None = None  # Its remaining walltime, while it is suspended by preemption.
     charged: int = 0  # How many of its seconds are in the ledger already.
     leader: int = 0  # If it is a component of a heterogeneous job, the id of the first one.
+    qos: str = ""
     billing: float | None = None  # The cores that it pays for, if not those that it has.
+    charge_factor: float = 1
 
     @property
     def size(self) -> Size:
@@ -66,7 +68,8 @@ class RunningJob(NamedTuple):
 
     @property
     def rate(self) -> Rate:
-        return Rate(self.cores if self.billing is None else self.billing, self.size.gpus)
+        cores = self.cores if self.billing is None else self.billing
+        return Rate(cores, self.size.gpus).times(self.charge_factor)
 
     def holdings(self, amounts: Vector) -> tuple[Vector, list[Event]]:
         """Return what it holds now of its `amounts` on a node, and the events that free them."""
@@ -96,11 +99,15 @@ class _Group(NamedTuple):
     owner: Owner
     queue: str
     reservation: str
+    qos: str
 
 
-def _usage_and_cost(run: RunningJob) -> tuple[LimitUsage, Cost]:
-    seconds = seconds_to_cover(run.seconds, run.charged)
-    return LimitUsage.of_job(run.size), charging.cost(run.rate, seconds)
+def _group(run: RunningJob) -> _Group:
+    return _Group(run.owner, run.queue, run.reservation, run.qos)
+
+
+def _cost(run: RunningJob) -> Cost:
+    return charging.cost(run.rate, seconds_to_cover(run.seconds, run.charged))
 
 
 class ResourceMap:
@@ -171,16 +178,19 @@ class ResourceMap:
             self.book(run, undo=True)
             self._count_and_total(run, undo=True)
 
-    def count(self, run: RunningJob) -> None:
-        """Count a run against its limits and budgets."""
-        self._count(_Group(run.owner, run.queue, run.reservation), *_usage_and_cost(run))
+    def usage_of(self, run: RunningJob) -> LimitUsage:
+        return LimitUsage.of_job(run.size, self.cluster.limited_amounts(run.parts))
+
+    def count(self, run: RunningJob, named: NamedAmounts | None = None) -> None:
+        """Count a run against its limits and budgets. Give `named` if it has no nodes yet."""
+        usage = self.usage_of(run) if named is None else LimitUsage.of_job(run.size, named)
+        self._count(_group(run), usage, _cost(run))
 
     def _count_and_total(self, run: RunningJob, *, undo: bool = False) -> None:
         self.version += 1
-        group = _Group(run.owner, run.queue, run.reservation)
-        usage, cost = _usage_and_cost(run)
+        group, usage, cost = _group(run), self.usage_of(run), _cost(run)
         if undo:
-            usage, cost = LimitUsage(*map(neg, usage)), NO_COST.minus(cost)
+            usage, cost = usage.negated(), NO_COST.minus(cost)
         self._count(group, usage, cost)
         total_usage, total_cost = self._totals.pop(group, (NO_USAGE, NO_COST))
         total_usage = LimitUsage(*map(add, total_usage, usage))
@@ -188,12 +198,14 @@ class ResourceMap:
             self._totals[group] = total_usage, total_cost.plus(cost)
 
     def _count(self, group: _Group, usage: LimitUsage, cost: Cost) -> None:
-        owner, queue, reservation = group
+        owner, queue, reservation, qos = group
         limits: list[Scope | tuple[Scope, str]] = []
         payers: list[str | Owner] = []
         if not self.cluster.is_prepaid(owner.project, reservation):
             payers.append(owner.project)
-        for scope in self.cluster.scopes(owner, queue):
+        for scope in self.cluster.scopes(owner, queue, qos):
+            if scope.rule.per == "job":
+                continue
             limits.append(scope)
             if reservation:
                 limits.append((scope, reservation))
@@ -258,7 +270,12 @@ class ResourceMap:
             self._book_reservation(name)
         for key in keys:
             self.book(self.runs[key])
-        if names or cluster.limits is not old.limits:
+        has_other_gpus = cluster.limited_names and any(map(self.on_host.get, hosts))
+        if has_other_gpus or cluster.limited_names != old.limited_names:
+            self.usage, self.reserved_charges, self._totals = {}, {}, {}
+            for run in self.runs.values():
+                self._count_and_total(run)
+        elif names or cluster.limits is not old.limits:
             self.usage, self.reserved_charges = {}, {}
             for group, (usage, cost) in self._totals.items():
                 self._count(group, usage, cost)

@@ -54,6 +54,7 @@ class ResourceRequest:
     requirements: str = ""
     reservation: str = ""
     harvest: bool = False
+    qos: str = ""
     avoided: frozenset[int] = frozenset()  # The nodes that a migrating task must not use.
 
     def total(self) -> Counter[str]:
@@ -193,4 +194,5 @@ def to_resource_request(spec: JobSpec, resources: Mapping[str, ResourceRule]) ->
         requirements=spec.requirements,
         reservation=spec.reservation,
         harvest=spec.harvest and spec.rerunnable,
+        qos=spec.qos,
     )

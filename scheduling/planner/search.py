@@ -9,8 +9,9 @@ from operator import ge, itemgetter
 from typing import Any, NamedTuple
 
 from scheduling.core.charging import Rate
+from scheduling.core.limit_types import NamedAmounts
 from scheduling.core.size import Size
-from scheduling.planner import billing
+from scheduling.planner import billing, placement_limits
 from scheduling.planner.backlog import JobClass
 from scheduling.planner.bounds import largest_size, min_slots, smallest_size
 from scheduling.planner.budgets import Budgets
@@ -144,7 +145,11 @@ class Start(NamedTuple):
             started=self.at,
             end=self.at + self.seconds,
             reservation=self.job_class.resolved.request.reservation,
+            qos=self.job_class.resolved.request.qos,
             billing=self.rate(cluster).cores if cluster else None,
+            charge_factor=cluster.charge_factor(self.job_class.resolved.request.qos)
+            if cluster
+            else 1,
         )
 
 
@@ -174,6 +179,19 @@ class Search:
         """
         if not self.snapshot.has_limits:
             return candidate, NO_LIMITS
+        cluster, resolved = self.cluster, job_class.resolved
+        candidate, allowed = self._within_limits_on_size(job_class, candidate)
+        if headroom := placement_limits.relevant(resolved, allowed.headroom):
+            candidate = candidate._replace(headroom=headroom)
+            if over := placement_limits.usage_if_over(cluster, resolved, candidate):
+                size = Size(over.cores, over.mem_bytes, over.gpus)
+                rate = billing.rate_range(cluster, resolved, candidate).least
+                allowed = self._allowance(job_class, candidate.queue, size, rate, over.named)
+        return candidate, allowed
+
+    def _within_limits_on_size(
+        self, job_class: JobClass, candidate: CandidateQueue
+    ) -> tuple[CandidateQueue, Allowance]:
         cluster, resolved, queue = self.cluster, job_class.resolved, candidate.queue
         request = resolved.request
         least, most = billing.rate_range(cluster, resolved, candidate)
@@ -231,13 +249,22 @@ class Search:
         checked = (self.within_limits(job_class, candidate) for candidate in candidates)
         return [candidate for candidate, allowed in checked if not allowed.reason]
 
-    def _allowance(self, job_class: JobClass, queue: str, size: Size, rate: Rate) -> Allowance:
+    def _allowance(
+        self,
+        job_class: JobClass,
+        queue: str,
+        size: Size,
+        rate: Rate,
+        named: NamedAmounts | None = None,
+    ) -> Allowance:
+        if named is None:
+            named = placement_limits.requested_amounts(self.cluster, job_class.resolved)
         reservation = self.cluster.reservations.get(job_class.resolved.request.reservation)
         if reservation and (period := reservation.current(self.now)):  # It cannot outlast that.
             seconds_left = period.end - max(period.start, self.now)
             job_class = job_class._replace(seconds=min(job_class.seconds, seconds_left))
         return allowance(
-            self.resource_map, self.snapshot.budgets, job_class, queue, size, rate, self.now
+            self.resource_map, self.snapshot.budgets, job_class, queue, size, rate, self.now, named
         )
 
     def count_as_running(self, job: int, job_class: JobClass, queue: str) -> None:
@@ -261,8 +288,10 @@ class Search:
                 end=0,
                 reservation=resolved.request.reservation,
                 billing=min(rates, default=None),
+                charge_factor=self.cluster.charge_factor(resolved.request.qos),
+                qos=resolved.request.qos,
             )
-            self.resource_map.count(run)
+            self.resource_map.count(run, placement_limits.requested_amounts(self.cluster, resolved))
 
     def is_allowed(self, start: Start) -> bool:
         """Check the limits again for a job that may have got more than it asked for."""
@@ -272,8 +301,10 @@ class Search:
             rate = start.rate(self.cluster)
             least = billing.requested_rate(self.cluster, queue, resolved.size)
             is_as_asked = size == resolved.size and rate == least and not size.gpus
-            if not is_as_asked and self._allowance(start.job_class, queue, size, rate).reason:
-                return False
+            named = self.cluster.limited_amounts((a.host.id, a.amounts) for a in start.assignments)
+            if named or not is_as_asked:
+                if self._allowance(start.job_class, queue, size, rate, named).reason:
+                    return False
         return self._is_as_quoted(resolved, start.assignments)
 
     def _is_as_quoted(self, resolved: ResolvedRequest, assignments: list[NodeAssignment]) -> bool:
@@ -327,12 +358,14 @@ class Search:
         if resolved.is_pooled:
             shared = self.timelines[POOL]
             pool = shared.free if reservation else shared.free_from_now(now, now + length)
-        nodes = self.free_nodes(resolved, candidate, now + length)
+        nodes: Iterable[NodeAvailability] = self.free_nodes(resolved, candidate, now + length)
         max_slots = _max_slots(resolved, allowed, pool)
         if resolved.request.slots and candidate.is_allowed_size:
-            assignments = _place_affordable_slots(resolved, candidate, list(nodes), max_slots)
-        else:
-            assignments = place(resolved, candidate.rule, nodes, max_slots)
+            nodes = list(nodes)
+            max_slots = _affordable_slots(resolved, candidate, nodes, max_slots)
+        assignments = placement_limits.place_within(
+            self.cluster, resolved, candidate, nodes, max_slots
+        )
         if not assignments or (pool and not fits_in_pool(assignments, pool)):
             return None
         start = Start(job, job_class, candidate, assignments, now, seconds)
@@ -491,7 +524,9 @@ class Search:
         by_host = self.resource_map.timelines[resolved.request.reservation]
         timelines = (by_host[host] for host in hosts if usable[host])
         nodes = (NodeAvailability(t.host, t.size, t.free_during(start, end)) for t in timelines)
-        assignments = place(resolved, candidate.rule, nodes, min_slots(resolved, candidate))
+        assignments = placement_limits.place_within(
+            self.cluster, resolved, candidate, nodes, min_slots(resolved, candidate)
+        )
         if not assignments or not self._is_as_quoted(resolved, assignments):
             return None
         if candidate.is_allowed_size and not candidate.is_allowed_size(assignments):
@@ -530,10 +565,10 @@ def _max_slots(resolved: ResolvedRequest, allowed: Allowance, pool: Vector | Non
     return min([by_limits, *by_pools])
 
 
-def _place_affordable_slots(
+def _affordable_slots(
     resolved: ResolvedRequest, candidate: CandidateQueue, nodes: list[NodeAvailability], most: int
-) -> list[NodeAssignment] | None:
-    """Place the most slots of a range that the job's budget covers on these nodes."""
+) -> int:
+    """Return the most slots of a range that the job's budget covers on these nodes."""
 
     def is_too_dear(slots: int) -> bool:
         assert candidate.is_allowed_size
@@ -541,8 +576,7 @@ def _place_affordable_slots(
         return bool(assignments) and not candidate.is_allowed_size(assignments)
 
     most = min(most, sum(node.free[CPU_DIM] for node in nodes))
-    slots = bisect_left(range(1, most + 1), True, key=is_too_dear)
-    return place(resolved, candidate.rule, nodes, slots)
+    return bisect_left(range(1, most + 1), True, key=is_too_dear)
 
 
 def fits_in_pool(assignments: list[NodeAssignment], pool: Vector) -> bool:

@@ -12,7 +12,7 @@ from scheduling.core.jobspec import JobSpec
 from scheduling.core.size import Size
 from scheduling.core.wait_reasons import WITHOUT_ESTIMATE
 from scheduling.models import ForecastCache, Job, Queue
-from scheduling.planner.cluster import Owner
+from scheduling.planner.cluster import NO_QOS, Owner
 from scheduling.planner.forecast import PlannedStart
 from scheduling.planner.priority import (
     Priority,
@@ -84,6 +84,7 @@ class StartEstimator:
             age_seconds=job.age(now),
             fair_share_factor=self.factor(job),
             queue_priority=self._queue(job).priority,
+            qos_priority=self._qos_priority(job),
             size=_size(job),
             own_priority=job.spec.priority,
         )._replace(admin=job.spec.admin_points)
@@ -106,11 +107,17 @@ class StartEstimator:
     def _queue(self, job: RankedJob) -> Queue:
         return self.config.queues[self.config.queue_names[job.queue_id]]
 
+    def _qos_priority(self, job: RankedJob) -> int:
+        return self.config.cluster.qos.get(job.spec.qos, NO_QOS).priority
+
     def _rank(self, job: Job) -> float:
         queue, policy = self._queue(job), self.config.cluster.policy
         now = timezone.now()
         arrival = planner_input.effective_arrival(job, self.config, now)
         earliest = earliest_counted(policy, now.timestamp())
         arrival = capped_arrival(policy, arrival, job.shape.priority, earliest)
-        of_request = request_head_start(policy, queue.priority, _size(job), queue.urgent)
+        tier = self.config.cluster.queue_rule(queue.name, job.qos).tier
+        of_request = request_head_start(
+            policy, queue.priority, _size(job), tier, self._qos_priority(job)
+        )
         return arrival - of_request - owner_head_start(policy, self.factor(job))

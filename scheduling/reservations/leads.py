@@ -52,15 +52,25 @@ def explain_over_limit(reservation: Reservation, resource_map: ResourceMap) -> s
     """
     cluster = resource_map.cluster
     owner = Owner(reservation.owner.username, str(reservation.project))
+    parts = ((part["node"], cluster.vector(part["amounts"])) for part in reservation.placement)
+    wanted = LimitUsage.of_job(reservation.size, cluster.limited_amounts(parts))
     for scope in cluster.scopes(owner, reservation.queue):
-        runs = [r for r in resource_map.runs.values() if scope in cluster.scopes(r.owner, r.queue)]
+        if scope.rule.per == "job":
+            continue
+        runs = [
+            r
+            for r in resource_map.runs.values()
+            if scope in cluster.scopes(r.owner, r.queue, r.qos)
+        ]
         for start, end in reservation.times:
             # Running jobs count by their size alone, since a reservation is not a job.
-            others = [LimitUsage(0, *run.size) for run in runs if run.end > start]
+            others = [
+                resource_map.usage_of(run)._replace(jobs=0) for run in runs if run.end > start
+            ]
             others.append(reserved_under(resource_map, scope, start, end))
             for limit_type, cap in scope.rule.running_caps:
                 used = sum(map(limit_type.amount_in, others))
-                if limit_type.amount_in(LimitUsage.of_job(reservation.size)) > max(cap - used, 0):
+                if limit_type.amount_in(wanted) > max(cap - used, 0):
                     text = f"it would pass {scope.describe_cap(limit_type)}"
                     return f"{text}, of which {used:,} may be in use then" if used else text
     return ""

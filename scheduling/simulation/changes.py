@@ -75,7 +75,7 @@ class _EditedRow(NamedTuple):
 
 def whole_queue_limits() -> dict[int | None, Limit]:
     """Return, by queue id, the first limit that covers all of that queue's jobs together."""
-    limits = Limit.objects.filter(project=None, user=None, per="").exclude(queue=None)
+    limits = Limit.objects.filter(qos=None, project=None, user=None, per="").exclude(queue=None)
     return {limit.queue_id: limit for limit in limits.reverse()}
 
 
@@ -197,4 +197,4 @@ def _validate_row(row: Model, changes: list[Change]) -> None:
 
 
 def _is_limit_without_caps(row: Model) -> bool:
-    return isinstance(row, Limit) and all(getattr(row, cap) is None for cap in Limit.CAPS)
+    return isinstance(row, Limit) and not row.caps

@@ -121,7 +121,7 @@ class Simulation:
     def _start(self, start: Start) -> None:
         job = self.jobs[start.job]
         run = start.to_running_job(start.job, self.cluster)
-        mode = self.cluster.queues[run.queue].preempt_mode(
+        mode = self.cluster.queue_rule(run.queue, run.qos).preempt_mode(
             is_rerunnable=job.rerunnable, is_in_reservation=bool(run.reservation)
         )
         self.backlog.remove(start.job)

@@ -312,6 +312,7 @@ class _Differences:
         for key, model in {"queue": Queue, "qos": Qos, "project": Project, "user": User}.items():
             if key in values:
                 values[key] = self._rows(model).named([values[key]])[0] if values[key] else None
+        conversion.check_limited_resources(entry.resources or {}, self._rows(Resource))
         self._rows(Limit).put(entry.name, **values)
 
     def _put_site(self, file: SiteFile) -> None:

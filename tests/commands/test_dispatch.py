@@ -88,7 +88,7 @@ def test_every_command_can_address_a_job_of_any_dialect(cli, submit):
 
 def test_an_option_without_effect_is_warned_about(cli):
     done = cli.run("sbatch -H", "#!/bin/sh\n#SBATCH --qos=high\n")
-    assert done.stderr.startswith("sbatch: warning: line 2: --qos has no effect: ")
+    assert done.stderr.startswith("sbatch: warning: --qos has no effect: ")
     assert "always runs as its owner" in cli.run("sbatch --uid=1 --wrap true").stderr
 
 

@@ -108,7 +108,7 @@ def test_each_type_of_limit_can_be_set_and_shown(limit_type):
     assert limit_type.name in LimitTable.model_fields
     assert limit_type.name in {field.name for field in dataclasses.fields(UserLimit)}
     assert limit_type.name in CapSerializer().fields
-    assert limit_type.resource in ("", *LimitUsage._fields)
+    assert limit_type.is_named or limit_type.resource in ("", *LimitUsage._fields)
 
 
 def test_each_wait_reason_can_be_stored_and_has_a_name_in_slurm():

@@ -103,7 +103,7 @@ def arrivals(draw):
     st.sampled_from(["", "suspend", "requeue"]),
 )
 def test_no_type_is_overbooked_and_each_job_gets_what_it_asked_for(types, jobs, how):
-    queues = [QueueRule("q", preemption=how), QueueRule("urgent", urgent=True)]
+    queues = [QueueRule("q", preemption=how), QueueRule("urgent", tier=1)]
     cluster = Scenario(*(node(n, each) for n, each in enumerate(types)), queues=queues).cluster
 
     def held_on(host, vector):

@@ -107,7 +107,7 @@ def assert_within_capacity(simulation, _):
 def test_nothing_is_overbooked_no_limit_is_passed_and_every_job_that_can_run_does(
     hosts, jobs, how, depth, limits
 ):
-    queues = [QueueRule("q", preemption=how, grace_seconds=15), QueueRule("urgent", urgent=True)]
+    queues = [QueueRule("q", preemption=how, grace_seconds=15), QueueRule("urgent", tier=1)]
     window = AdvanceReservation("R7", ((150, 450), (700, 1000)), {0: {"cpus": 2, "mem": 4 * GB}})
     cluster = cluster_of(
         hosts, depth=depth, queues=queues, limits=limits, reservations={"7": window}

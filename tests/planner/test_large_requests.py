@@ -61,7 +61,7 @@ def test_a_job_on_a_few_nodes_does_not_examine_a_whole_idle_cluster():
 
 
 def test_many_victims_are_chosen_with_few_searches_and_none_needlessly(monkeypatch):
-    queues = [QueueRule("q", preemption="requeue"), QueueRule("urgent", urgent=True)]
+    queues = [QueueRule("q", preemption="requeue"), QueueRule("urgent", tier=1)]
     cluster = Scenario(*[2] * 120, queues=queues)
     for node in range(120):  # The cheapest half of the jobs leave no node wholly free.
         cluster.running(1, 5, on=node, ran=1)

@@ -129,7 +129,7 @@ def test_any_text_is_a_requirement_or_is_refused(words):
 
 
 def preemptible(how, grace=0, **more):
-    queues = [QueueRule("q", preemption=how, grace_seconds=grace), QueueRule("now", urgent=True)]
+    queues = [QueueRule("q", preemption=how, grace_seconds=grace), QueueRule("now", tier=1)]
     return Scenario(8, 8, queues=queues, **more)
 
 

@@ -133,7 +133,7 @@ def test_an_early_start_that_comes_late_delays_no_backfill_reservation(monkeypat
 
 def with_jobs_that_all_differ(count):
     """Two of eight cores are free for two hours, and each waiting job needs more."""
-    cluster = Scenario(host(0, 8), queues=[QueueRule("urgent", urgent=True)], depth=1)
+    cluster = Scenario(host(0, 8), queues=[QueueRule("urgent", tier=1)], depth=1)
     cluster.running(6, 2)
     for number in range(count):
         cluster.submit(8, owner=HOG, gigabytes=1 + number, waited=1)

@@ -30,6 +30,7 @@ from tests.simulation.world import (
 )
 
 EXTRA_NODES = ("x1", "x2")  # Only these come and go, so that every job can run in the end.
+QOS = ("gold", "silver")
 SUBMIT_FILTER = """
 def filter_job(job):
     if job.cores == 3:
@@ -104,6 +105,7 @@ def change_queue(world):
         "started": random.random() < 0.6,
         "enabled": random.random() < 0.8,
         "priority": random.choice((0, 500, 5000)),
+        "preemption_tier": random.choice((0, 1, 2)),
         "placement": random.choice(("pack", "spread")),
         "nodes": random.choice(([], random.sample(names, len(names) - 1))),
     }
@@ -123,6 +125,25 @@ def change_queue_terms(world):
     }
     key = random.choice(list(settings))
     apply(world, queues=[{"name": random.choice(list(QUEUES)), key: settings[key]}])
+
+
+def change_qos(world):
+    """Jobs get a QOS as their owner's default. Only a queue makes them preemptible."""
+    random, name = world.random, world.random.choice(QOS)
+    settings = {
+        "priority": random.choice((0, 3000)),
+        "charge_factor": random.choice((0.0, 0.5, 2.0)),
+        "max_walltime": random.choice(("02:00:00", "999:00:00")),
+        "overrides_queue_walltime": random.random() < 0.5,
+        "queues": random.choice(([], [], ["batch", "suspends"])),
+        "projects": random.choice(([], [], ["ocean"])),
+        "preemption_tier": random.choice((None, 0, 1, 2)),
+        "preemption": random.choice(("", "never")),
+        "preemption_grace": random.choice(("00:00:00", "00:00:10")),
+    }
+    chosen = {key: settings[key] for key in random.sample(list(settings), 3)}
+    users = [{"name": user, "default_qos": name} for user in random.sample(USERS, 2)]
+    apply(world, qos=[{"name": name, **chosen}], users=users)
 
 
 def weigh_node(world):
@@ -167,16 +188,21 @@ def set_limit(world):
         "each-project": {"per": "project"},
         "batch": {"queue": "batch"},
         "ocean": {"project": "ocean", "per": "user"},
+        "gold": {"qos": "gold", "per": "user"},
+        "each-job": {"per": "job"},
         "cy": {"user": "cy"},
     }
     caps = {
         "running_jobs": random.randint(1, scale * scale // 2),
         "cores": random.randint(2 * scale, 16 * scale),
         "gpus": random.randint(2, 8),
+        "nodes": random.randint(2, 4 * scale),
+        "mem": f"{random.randint(8, 32 * scale)}GB",
+        "resources": {random.choice(("gpu:large", "licence")): random.randint(2, 4)},
         "queued_tasks": world.profile.max_live_jobs,
     }
     name, cap = random.choice(list(scopes)), random.choice(list(caps))
-    apply(world, limits=[{"name": name, **scopes[name], cap: caps[cap]}])
+    apply(world, qos=[{"name": "gold"}], limits=[{"name": name, **scopes[name], cap: caps[cap]}])
 
 
 def delete_limit(world):
@@ -255,6 +281,7 @@ def lift_restrictions(world):
     apply(
         world,
         users=[{"name": name, "active": True} for name in USERS],
+        qos=[{"name": name, "queues": [], "projects": [], "max_walltime": None} for name in QOS],
         queues=[{"name": name, "started": True, "enabled": True, "nodes": []} for name in QUEUES],
         projects=[{"name": name, "core_hours": AMPLE_HOURS} for name in MEMBERS],
     )
@@ -277,6 +304,7 @@ CHANGES = {
     remove_node: 2,
     change_queue: 3,
     change_queue_terms: 2,
+    change_qos: 3,
     weigh_node: 1,
     change_submit_filter: 1,
     change_policy: 1,

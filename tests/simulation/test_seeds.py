@@ -78,8 +78,8 @@ def allow_one_job_too_many(patch):
 
     class WithoutTheNewJob(limits.LimitUsage):
         @classmethod
-        def of_job(cls, size):
-            return of_job(size)._replace(jobs=0)
+        def of_job(cls, *arguments):
+            return of_job(*arguments)._replace(jobs=0)
 
     patch.setattr(limits, "LimitUsage", WithoutTheNewJob)
     limit = {"name": "two", "running_jobs": 2}

@@ -68,6 +68,7 @@ class PendingJobGroup:
     account: str
     queue_id: int
     queue_choices: str
+    qos: str
     wait_code: str
     wait_reason: str
     ncpus: int
@@ -105,6 +106,7 @@ class PendingJobRow:
         self.account = group.account
         self.queue_id = group.queue_id
         self.queue_choices = group.queue_choices
+        self.qos = group.qos
         self.ncpus = group.ncpus
         self.node_count = group.node_count
         self.walltime_seconds = group.walltime_seconds
@@ -194,6 +196,7 @@ def load_groups(jobs: QuerySet[Job]) -> tuple[list[PendingJobGroup], list[int]]:
         "account",
         "queue_id",
         "queue_choices",
+        "qos",
         "wait_code",
         "wait_reason",
         "ncpus",

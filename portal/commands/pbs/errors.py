@@ -18,6 +18,7 @@ _WORDING = {
     ErrorCode.QUEUE: ("Unknown queue", 170),
     ErrorCode.QUEUE_CLOSED: ("Queue is not enabled", 173),
     ErrorCode.PROJECT: ("Unauthorized Request ", 159),
+    ErrorCode.QOS: ("Illegal attribute or resource value", 166),
     ErrorCode.HOST: _LIMITS,
     ErrorCode.FEATURE: _LIMITS,
     ErrorCode.GPUS: _LIMITS,

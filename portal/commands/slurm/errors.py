@@ -8,6 +8,7 @@ _SUBMISSION_FAILURES = {
     ErrorCode.QUEUE: "Invalid partition name specified",
     ErrorCode.QUEUE_CLOSED: "Required partition not available (inactive or drain)",
     ErrorCode.PROJECT: "Invalid account or account/partition combination specified",
+    ErrorCode.QOS: "Invalid qos specification",
     ErrorCode.WALLTIME: "Requested time limit is invalid (missing or exceeds some limit)",
     ErrorCode.NEVER_FITS: _NO_NODES,
     ErrorCode.LIMIT: (

@@ -21,7 +21,7 @@ from scheduling.core import gpu_types
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.size import Size
 from scheduling.core.states import ACTIVE, State
-from scheduling.core.wait_reasons import WaitReason
+from scheduling.core.wait_reasons import WaitReason, limit_code
 from scheduling.dialects import hostlist
 from scheduling.models import Attempt, Job
 from scheduling.planner.billing import requested_rate
@@ -50,6 +50,22 @@ _STATES_BY_FAILURE_CAUSE = {
     "lost": "NODE_FAIL",
     "requeue": "REQUEUED",
 }
+# Slurm's names for a wait at a limit of a QOS: in all, for each user, project and job. The last
+# is for a limit on each job that names no QOS.
+_LIMIT_NAMES = {
+    WaitReason.JOB_LIMIT: "QOSGrpJobsLimit QOSMaxJobsPerUserLimit MaxJobsPerAccount",
+    WaitReason.CORE_LIMIT: "QOSGrpCpuLimit QOSMaxCpuPerUserLimit MaxCpuPerAccount "
+    "QOSMaxCpuPerJobLimit AssocMaxCpuPerJobLimit",
+    WaitReason.MEMORY_LIMIT: "QOSGrpMemLimit QOSMaxMemoryPerUser MaxMemoryPerAccount "
+    "QOSMaxMemoryPerJob AssocMaxMemPerJob",
+    WaitReason.NODE_LIMIT: "QOSGrpNodeLimit QOSMaxNodePerUserLimit MaxNodePerAccount "
+    "QOSMaxNodePerJobLimit AssocMaxNodePerJobLimit",
+    **dict.fromkeys(
+        (WaitReason.GPU_LIMIT, WaitReason.RESOURCE_LIMIT),
+        "QOSGrpGRES QOSMaxGRESPerUser MaxGRESPerAccount QOSMaxGRESPerJob AssocMaxGRESPerJob",
+    ),
+}
+_LIMIT_SCOPES = (("", True), ("user", True), ("project", True), ("job", True), ("job", False))
 # Slurm's name for each wait reason, and for the causes of a failure.
 REASON_NAMES: dict[str, str] = {
     WaitReason.USER_HOLD: "JobHeldUser",
@@ -61,6 +77,14 @@ REASON_NAMES: dict[str, str] = {
     WaitReason.JOB_LIMIT: "AssocMaxJobsLimit",
     WaitReason.CORE_LIMIT: "AssocGrpCpuLimit",
     WaitReason.GPU_LIMIT: "AssocGrpGRES",
+    WaitReason.MEMORY_LIMIT: "AssocGrpMemLimit",
+    WaitReason.NODE_LIMIT: "AssocGrpNodeLimit",
+    WaitReason.RESOURCE_LIMIT: "AssocGrpGRES",
+    **{
+        limit_code(reason, per, is_of_qos=is_of_qos): name
+        for reason, names in _LIMIT_NAMES.items()
+        for (per, is_of_qos), name in zip(_LIMIT_SCOPES, names.split(), strict=False)
+    },
     WaitReason.ALLOCATION: "AssocGrpCPUMinutesLimit",
     WaitReason.NOT_A_MEMBER: "InvalidAccount",
     WaitReason.RESOURCES: "Resources",
@@ -132,10 +156,20 @@ def require_accounts(words: list[str]) -> list[str]:
 
 
 def filter_jobs(
-    jobs: QuerySet[Job], accounts: list[str], *, names: list[str], projects: list[str]
+    jobs: QuerySet[Job],
+    accounts: list[str],
+    *,
+    names: list[str],
+    projects: list[str],
+    qos: list[str],
 ) -> QuerySet[Job]:
-    """Keep the jobs of these accounts, names and projects. An empty list does not filter."""
-    filters = {"account__in": accounts, "name__in": names, "project__name__in": projects}
+    """Keep the jobs of these accounts, names, projects and QOS. An empty list does not filter."""
+    filters = {
+        "account__in": accounts,
+        "name__in": names,
+        "project__name__in": projects,
+        "qos__in": qos,
+    }
     return jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
 
 

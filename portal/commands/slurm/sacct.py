@@ -45,7 +45,7 @@ OPTIONS = OptionTable(
     Option("--units", "K|M|G", ignored="sizes are printed with their unit"),
     Option("-D --duplicates", help="A line for each run of a job that was requeued."),
     Option("-T --truncate", refused="times are always a job's own, and not cut to -S and -E"),
-    Option("-q --qos", "QOS,...", refused="jobs have no QOS; choose them with -r or -A"),
+    Option("-q --qos", "QOS,...", "Only jobs with these QOS."),
     Option("--json --yaml", refused="use --parsable2, or the portal's API"),
     Option("-L --allclusters --local --noconvert", help="Accepted; there is one cluster."),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
@@ -96,6 +96,7 @@ FIELDS = {
     "JobName": Field(10, lambda r: r.name),
     "Partition": Field(10, lambda r: r.partition, "job"),
     "Account": Field(10, lambda r: r.job.spec.project),
+    "QOS": Field(10, lambda r: r.job.qos, "job"),
     "User": Field(9, lambda r: r.job.account, "job"),
     "UID": Field(6, lambda r: task_facts.unix_uid(r.job.account), "job"),
     "Group": Field(9, lambda r: task_facts.unix_group(r.job).name, "job"),
@@ -146,7 +147,7 @@ FIELDS = {
     "WorkDir": Field(20, lambda r: r.visible_path(r.job.spec.workdir), "job"),
     # Not measured, and so empty, as on a Slurm that does not gather them.
     **dict.fromkeys(
-        ["QOS", "UserCPU", "SystemCPU"]
+        ["UserCPU", "SystemCPU"]
         + [kind + name for kind in ("Max", "Ave") for name in ("DiskRead", "DiskWrite", "Pages")],
         Field(10, lambda r: ""),
     ),
@@ -229,5 +230,9 @@ def _filter_jobs(
     if not accounts and not everyone:
         accounts = [call.account]
     return records.filter_jobs(
-        jobs, accounts, names=options.get_list("name"), projects=options.get_list("accounts")
+        jobs,
+        accounts,
+        names=options.get_list("name"),
+        projects=options.get_list("accounts"),
+        qos=options.get_list("qos"),
     )

@@ -19,6 +19,7 @@ from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.units import MB
 from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.lifecycle import lookup
+from scheduling.lifecycle.qos import is_offered_in
 from scheduling.models import Job, Queue
 
 Block = list[str]  # The lines of one job, partition or node.
@@ -119,7 +120,8 @@ def _job_block(row: JobRecord, call: Call) -> Block:
         f"JobId={row.number}{array}{component} JobName={job.name}",
         *([f"HetJobIdSet={id_set}"] if job.het_size else []),
         f"UserId={job.account}({uid}) GroupId={group}({gid}) MCS_label=N/A",
-        f"Priority={row.priority} Nice={-spec.priority} Account={spec.project} QOS=(null)",
+        f"Priority={row.priority} Nice={-spec.priority} Account={spec.project} "
+        f"QOS={spec.qos or '(null)'}",
         f"JobState={row.state} Reason={row.reason} Dependency={row.dependency}",
         f"Requeue={int(spec.rerunnable)} Restarts={row.restarts} BatchFlag=1 Reboot=0 "
         f"ExitCode={row.exit_code}",
@@ -214,11 +216,13 @@ def _partition_blocks(call: Call, name: str) -> Iterator[Block]:
 def _partition_block(queue: Queue, usages: list[NodeUsage], call: Call) -> Block:
     cpus = sum(usage.cpus for usage in usages)
     memory = sum(usage.mem_bytes for usage in usages)
+    offered = [name for name, qos in call.config.qos.items() if is_offered_in(qos, queue.name)]
     default_seconds = queue.default_walltime_seconds
     default_time = duration(default_seconds, full=True) if default_seconds else "NONE"
     return [
         f"PartitionName={queue.name}",
-        f"AllowGroups={','.join(queue.unix_groups) or 'ALL'} AllowAccounts=ALL AllowQos=ALL",
+        f"AllowGroups={','.join(queue.unix_groups) or 'ALL'} AllowAccounts=ALL "
+        f"AllowQos={'ALL' if len(offered) == len(call.config.qos) else ','.join(offered)}",
         f"AllocNodes=ALL Default={'YES' if queue == call.config.default_queue else 'NO'} QoS=N/A",
         f"DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 "
         f"Hidden={'YES' if queue.hidden else 'NO'}",

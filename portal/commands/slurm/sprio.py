@@ -22,7 +22,7 @@ OPTIONS = OptionTable(
     Option("-l --long", help="Add the user and the project."),
     Option("-n --norm", help="Age in weeks and the fair-share factor, in place of points."),
     Option("-w --weights", help="The points for a week's wait, and for the best fair share."),
-    Option("-o --format", "FORMAT", "Columns by letter: i r u o Y A a F f J j P N."),
+    Option("-o --format", "FORMAT", "Columns by letter: i r u o Y A a F f J j P Q N."),
     Option("-S --sort", "LETTERS", "The order, such as `-Y`."),
     Option("-h --noheader", help="No heading."),
     Option("-V --version", help="Print the version."),
@@ -43,6 +43,7 @@ FIELDS: list[Field[JobRecord]] = [
         "j", "", "JOBSIZE", lambda r: f"{r.points.size / (r.call.config.site.size_points or 1):.7f}"
     ),
     Field("P", "", "PARTITION", lambda r: r.points.queue),
+    Field("Q", "", "QOS", lambda r: r.points.qos),
     Field("N", "", "NICE", lambda r: -r.points.own),
 ]
 
@@ -61,7 +62,8 @@ def run(call: Call) -> int:
     factors = "%.10a %.10f" if "norm" in options else "%.10A %.10F"
     if site.size_points:
         factors += " %.10j" if "norm" in options else " %.10J"
-    layout = options.get("format", f"%.15i %-9r {owner}%.10Y {factors} %.10P %.10N")
+    qos = "%.10Q " if call.config.qos else ""
+    layout = options.get("format", f"%.15i %-9r {owner}%.10Y {factors} %.10P {qos}%.10N")
     columns = formatting.columns_by_letter(layout, FIELDS)
     rows = _load_records(call, options)
     key = formatting.sort_key(options["sort"], FIELDS) if "sort" in options else None

@@ -45,7 +45,7 @@ OPTIONS = OptionTable(
     Option("-h --noheader", help="No heading."),
     Option("--only-job-state", help="Only ids and states."),
     Option("-i --iterate", "SECONDS", refused="use `watch squeue`"),
-    Option("-q --qos", "QOS,...", refused="jobs have no QOS; choose them with -p or -A"),
+    Option("-q --qos", "QOS,...", "Only jobs with these QOS."),
     Option("--json --yaml", refused="use -o with a separator, or the portal's API"),
     Option("-a --all --local --federation --noconvert", help="Accepted; nothing is hidden."),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
@@ -186,5 +186,9 @@ def _filter_jobs(
             call.print_error(f"squeue: error: Invalid user: {word}")
         accounts.append(account or word)
     return records.filter_jobs(
-        jobs, accounts, names=options.get_list("name"), projects=options.get_list("account")
+        jobs,
+        accounts,
+        names=options.get_list("name"),
+        projects=options.get_list("account"),
+        qos=options.get_list("qos"),
     )

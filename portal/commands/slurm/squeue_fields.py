@@ -85,7 +85,7 @@ FIELDS = [
     _per_job("w", "wckey", "WCKEY", lambda r: r.label("wckey")),
     _per_job("o", "command", "COMMAND", lambda r: r.visible_path(r.job.spec.command)),
     _per_job("Z", "workdir", "WORK_DIR", lambda r: r.visible_path(r.job.spec.workdir)),
-    _shared("q", "qos", "QOS", lambda r: "(null)"),
+    _shared("q", "qos", "QOS", lambda r: r.job.qos or "(null)"),
     _per_job("v", "reservation", "RESERVATION", lambda r: r.job.spec.reservation or "(null)"),
     _per_job("y", "nice", "NICE", lambda r: -r.job.spec.priority),
     _per_job("Q", "prioritylong", "PRIORITY", lambda r: r.priority),

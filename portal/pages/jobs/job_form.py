@@ -15,6 +15,7 @@ from portal.pages.template_filters import moment
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.dialects.job_fields import FIELDS, MAIL_CHOICES, Field, Kind
 from scheduling.lifecycle.admission import chargeable_projects
+from scheduling.lifecycle.qos import may_use
 from scheduling.models import Project, Reservation
 
 _NO_AUTOCORRECT = {"spellcheck": "false", "autocapitalize": "off", "autocomplete": "off"}
@@ -112,6 +113,12 @@ class JobForm(forms.Form):
             + [(project.name, project.name) for project in projects],
             "queue": [("", f"Default ({config.default_queue or 'none'})")]
             + [(name, name) for name in queues],
+            "qos": [("", "Default")]
+            + [
+                (name, name)
+                for name, qos in config.qos.items()
+                if any(may_use(qos, user, project) for project in projects)
+            ],
             "reservation": [("", "None")]
             + [
                 (str(r), _reservation_title(r))

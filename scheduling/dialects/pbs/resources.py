@@ -34,6 +34,7 @@ RESOURCES = {
     "pcput": "The same as `cput`.",
     "file": "The largest file that a process may write.",
     "host": "The node to run on.",
+    "qos": "The quality of service.",
     "arch": "The nodes' architecture, such as `x86_64`.",
     "scratch": "Scratch space for the whole job; in `select`, for each chunk.",
 }
@@ -170,6 +171,8 @@ def _set_resource(spec: JobSpec, name: str, text: str, aliases: Aliases) -> None
     elif name in _PROCESS_LIMITS:
         limit, parse = _PROCESS_LIMITS[name]
         spec.process_limits[limit] = (parse(text), parse(text))
+    elif name == "qos":
+        spec.qos = values.word(text)
     elif name == "feature":
         spec.features = [values.word(text).split(":")]
     elif name == "arch":

@@ -48,6 +48,7 @@ def fields_of(spec: JobSpec, site_names: SiteNames) -> ScriptFields:
         name=spec.name,
         project=spec.project,
         queue=queue,
+        qos=spec.qos,
         nodes=nodes,
         tasks=tasks if tasks > 1 else None,
         cores=cores if cores > 1 else None,

@@ -56,6 +56,8 @@ class PbsWriter(Writer):
         if "gpu_type" in changed:
             self._remove_gpu_type_from_chunks()
             self._write_gpu_type()
+        if "qos" in changed:
+            self._put("-l", "qos", wanted.qos)
         if "walltime" in changed:
             self._put("-l", "walltime", job_fields.show("walltime", wanted.walltime))
         if "array" in changed:

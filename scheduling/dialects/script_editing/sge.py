@@ -46,6 +46,8 @@ class GridEngineWriter(Writer):
             self.put_part("-l", gpus, "gpus", "gpu", "ngpus")
         if "gpu_type" in changed:
             self._write_gpu_type()
+        if "qos" in changed:
+            self.put_part("-l", f"qos={wanted.qos}" if wanted.qos else "", "qos")
         if "walltime" in changed:
             limit = f"h_rt={units.format_duration(wanted.walltime)}" if wanted.walltime else ""
             self.put_part("-l", limit, "h_rt", "rt")

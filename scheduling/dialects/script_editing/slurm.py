@@ -14,6 +14,7 @@ class SlurmWriter(Writer):
         "name": "--job-name",
         "project": "--account",
         "queue": "--partition",
+        "qos": "--qos",
         "walltime": "--time",
         "cores": "--cpus-per-task",
         "array": "--array",

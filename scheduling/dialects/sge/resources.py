@@ -29,6 +29,7 @@ RESOURCES = {
     "h_cpu": "CPU time for each slot. Also `cput`.",
     "hostname": "Nodes, as patterns joined by `|`; `!` before them excludes. Also `h`.",
     "arch": "The nodes' architecture, such as `lx-amd64` or `x86_64`. Also `a`.",
+    "qos": "The quality of service.",
     "qname": "The same as `-q`.",
     "exclusive": "Share no node with other jobs. Also `excl`.",
     "mem_free": "Memory that must be free on the node; likewise `swap_free`, `virtual_free`.",
@@ -121,6 +122,8 @@ def _set_resource(spec: JobSpec, name: str, text: str) -> None:
         setattr(spec, "excluded_hosts" if text.startswith("!") else "hosts", patterns)
     elif name == "arch":
         spec.arch = values.word(text)
+    elif name == "qos":
+        spec.qos = values.word(text)
     elif name == "qname":
         spec.queues = values.word(text).split("|")
     elif name == "exclusive":

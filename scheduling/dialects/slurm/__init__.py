@@ -139,6 +139,7 @@ class Slurm(Dialect):
             "JOB_NAME": spec.name,
             "JOB_USER": run.user,
             "JOB_ACCOUNT": run.project,
+            **({"JOB_QOS": spec.qos} if spec.qos else {}),
             "JOB_PARTITION": run.queue,
             "JOB_NODELIST": nodes,
             "NODELIST": nodes,

@@ -98,7 +98,7 @@ _RESOURCE_OPTIONS = (
 )
 
 _IGNORED_OPTIONS = (
-    *_ignored("queues and projects set limits and priority", "-q --qos=NAME", "--priority=N"),
+    *_ignored("queues, QOS and fair share set priority", "--priority=N"),
     *_ignored("a job gets its whole time limit or waits", "--time-min=TIME"),
     *_ignored("there are no deadlines", "--deadline=TIME"),
     *_ignored("the site decides whether cores are shared", "-s --oversubscribe", "-O --overcommit"),
@@ -123,6 +123,7 @@ SBATCH = OptionTable(
     Option("-p --partition", "QUEUE,...", "Queues, of which any will do.", values.words,
            sets="queues"),
     Option("-A --account", "PROJECT", "The project to charge.", values.word, sets="project"),
+    Option("-q --qos", "QOS", "The quality of service.", values.word, sets="qos"),
     Option("-t --time", "TIME", "The time limit: minutes, H:M:S or D-H:M:S.", parsers.time_limit,
            sets="walltime_seconds"),
     *_RESOURCE_OPTIONS,

@@ -19,7 +19,7 @@ _Word = Annotated[str, Field(pattern=r"^[^\s\x00]{0,255}$")]
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Count = Annotated[int, Field(ge=0, le=units.MAX_COUNT)]
 _SAME_IN_SPEC = {"name", "project", "queues", "walltime_seconds", "exclusive", "rerunnable"}
-_SAME_IN_SPEC |= {"priority", "requirements", "node_resources"}
+_SAME_IN_SPEC |= {"qos", "priority", "requirements", "node_resources"}
 
 
 class _Changes(BaseModel):
@@ -29,6 +29,7 @@ class _Changes(BaseModel):
 
     name: Annotated[str, AfterValidator(values.job_name)] = ""
     project: _Word = ""
+    qos: _Word = ""
     queues: list[_Word] = []
     walltime_seconds: Annotated[int, Field(ge=0, le=2**31)] | None = None
     cores_per_task: Annotated[_Count, Field(ge=1)] | None = None

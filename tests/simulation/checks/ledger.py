@@ -65,7 +65,9 @@ class LedgerChecks:
 
     def _check_charge(self, attempt):
         seconds = attempt.charged_so_far if attempt.is_live else int(attempt.running_seconds)
-        cost = charging.cost(charging.Rate(attempt.billing, attempt.ngpus), seconds)
+        cost = charging.cost(
+            charging.Rate(attempt.billing, attempt.ngpus).times(attempt.charge_factor), seconds
+        )
         charged = (self._core_seconds[attempt.id], self._gpu_seconds[attempt.id])
         if charged != cost or self._last_entries[attempt.id] > (not attempt.is_live):
             raise Violation(f"{attempt} costs {cost}, and has been charged {charged}")

@@ -11,13 +11,14 @@ from scheduling.indices import IndexSet
 JobRow = namedtuple(
     "JobRow",
     "is_live id owner_id project_id state task_count completed_count failed_count cancelled_count"
-    " core_seconds exit_status array_limit walltime_seconds ncpus het_size het_offset",
+    " core_seconds exit_status array_limit walltime_seconds ncpus het_size het_offset qos",
 )
 TaskRow = namedtuple("TaskRow", "is_live id job_id indices state holds blocked cause")
 AttemptRow = namedtuple(
     "AttemptRow",
     "is_live id job_id task_id queue placement ncpus ngpus walltime_seconds reservation preempted"
     " stop_cause cause exit_code signal unconfirmed lost_by_site running_seconds charged_so_far"
+    " charge_factor"
     " billing",
 )
 

@@ -12,8 +12,10 @@ from tests.simulation.records import Violation
 
 DAY_SECONDS = 86400  # What is set aside for a job that has no walltime.
 
-Limit = namedtuple("Limit", "name queue project_id user_id per running_jobs cores gpus")
-Holder = namedtuple("Holder", "queue project_id user_id")  # Whom an attempt counts against.
+Limit = namedtuple(
+    "Limit", "name queue project_id user_id qos per running_jobs cores gpus nodes mem"
+)
+Holder = namedtuple("Holder", "queue project_id user_id qos")  # Whom an attempt counts against.
 
 
 class StartChecks:
@@ -99,16 +101,17 @@ class StartChecks:
         committed = self._ledger.spent.copy()
         for attempt in snapshot.attempts.values():
             if not attempt.reservation:
-                _, project_id, user_id = _holder(snapshot, attempt)
+                _, project_id, user_id, _ = _holder(snapshot, attempt)
                 seconds = DAY_SECONDS
                 if attempt.walltime_seconds:
                     seconds = max(attempt.walltime_seconds - attempt.charged_so_far, 0)
-                committed[project_id, None] += attempt.ncpus * seconds
-                committed[project_id, user_id] += attempt.ncpus * seconds
+                cost = int(attempt.ncpus * attempt.charge_factor * seconds)
+                committed[project_id, None] += cost
+                committed[project_id, user_id] += cost
         payers = set()
         for attempt in started:
-            if not attempt.reservation:
-                _, project_id, user_id = _holder(snapshot, attempt)
+            if attempt.charge_factor and not attempt.reservation:
+                _, project_id, user_id, _ = _holder(snapshot, attempt)
                 payers |= {(project_id, None), (project_id, user_id)}
         for project_id, user_id, hours in query(
             "SELECT project_id, NULL, core_hours FROM scheduling_allocation UNION ALL"
@@ -142,7 +145,7 @@ def _has_met(target, job, index):
 
 def _holder(snapshot, attempt):
     job = snapshot.jobs[attempt.job_id]
-    return Holder(attempt.queue, job.project_id, job.owner_id)
+    return Holder(attempt.queue, job.project_id, job.owner_id, job.qos)
 
 
 def _check_capacity(snapshot, started):
@@ -187,16 +190,18 @@ def _check_settings(snapshot, started):
             raise Violation(f"a node is drained, or is not in the queue: {attempt}")
         if attempt.queue not in queues:
             raise Violation(f"the queue is stopped: {attempt}")
-        if _holder(snapshot, attempt)[1:] not in members:
+        if _holder(snapshot, attempt)[1:3] not in members:
             raise Violation(f"the owner is disabled, or has left the project: {attempt}")
 
 
 def _check_limits(snapshot, started):
     """No limit or cap that a new attempt counts against is exceeded."""
     rows = query(
-        "SELECT l.name, q.name, project_id, user_id, per, running_jobs, cores, gpus"
-        " FROM scheduling_limit AS l LEFT JOIN scheduling_queue AS q ON q.id = queue_id UNION ALL"
-        " SELECT 'a cap', NULL, project_id, user_id, '', NULL, max_cores, NULL"
+        "SELECT l.name, q.name, project_id, user_id, s.name, per, running_jobs, cores, gpus,"
+        " nodes, mem_bytes"
+        " FROM scheduling_limit AS l LEFT JOIN scheduling_queue AS q ON q.id = queue_id"
+        " LEFT JOIN scheduling_qos AS s ON s.id = qos_id WHERE per <> 'job' UNION ALL"
+        " SELECT 'a cap', NULL, project_id, user_id, NULL, '', NULL, max_cores, NULL, NULL, NULL"
         " FROM scheduling_membership WHERE max_cores IS NOT NULL"
     )
     if not rows:
@@ -207,20 +212,28 @@ def _check_limits(snapshot, started):
         amounts["running_jobs"] += 1
         amounts["cores"] += attempt.ncpus
         amounts["gpus"] += attempt.ngpus
+        for part in parts_of(attempt.placement):
+            amounts.update(nodes=1, mem=part["amounts"].get("mem", 0))
     wants_gpus = {_holder(snapshot, attempt) for attempt in started if attempt.ngpus}
     for holder in {_holder(snapshot, attempt) for attempt in started}:
         for limit in map(Limit._make, rows):
             if _is_under(limit, holder):
                 sharers = (other for other in used if _shares_limit(limit, holder, other))
                 total = sum((used[other] for other in sharers), Counter())
-                for name in ("running_jobs", "cores", *["gpus"] * (holder in wants_gpus)):
+                for name in (
+                    "running_jobs",
+                    "cores",
+                    "nodes",
+                    "mem",
+                    *["gpus"] * (holder in wants_gpus),
+                ):
                     cap = getattr(limit, name)
                     if cap is not None and total[name] > cap:
                         raise Violation(f"{holder} is over {limit}, with {dict(total)}")
 
 
 def _is_under(limit, holder):
-    named = (limit.queue, limit.project_id, limit.user_id)
+    named = (limit.queue, limit.project_id, limit.user_id, limit.qos)
     return all(value in (None, own) for value, own in zip(named, holder, strict=True))
 
 
