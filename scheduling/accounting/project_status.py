@@ -129,7 +129,7 @@ class FairShare:
     """How a project's recent usage compares with its share, and its rank among the projects."""
 
     target: float  # Its fraction of all projects' shares.
-    used: float  # Its fraction of all recent usage, which counts half after each week.
+    used: float  # Its fraction of all recent usage, which decays by the half-life.
     place: int  # 1 for the project whose jobs go first.
     projects: int  # How many projects there are.
 

@@ -2,6 +2,7 @@
 
 import random
 import re
+import tomllib
 
 import pytest
 
@@ -9,6 +10,9 @@ from scheduling.accounting import fair_share
 from scheduling.config import cluster_config
 from scheduling.models import Charge, Membership
 from scheduling.planner.cluster import Owner
+from scheduling.simulation import history
+from scheduling.simulation.engine import Arrival, Simulation
+from scheduling.sitefile import exporting
 from scheduling.sitefile.schema import SiteFileError
 from tests.loop.test_charging import DAY, HOUR, cores
 from tests.support.history import command
@@ -198,3 +202,38 @@ def test_a_job_that_names_no_project_gets_its_owners_default(loop):
     Membership.objects.get(project__name="ice").delete()
     jobs.append(loop.submit("-t 5"))
     assert [loop.job(job).project.name for job in jobs] == ["ice", "ocean", "ocean"]
+
+
+def test_the_guide_says_how_each_queue_charges(site, as_):
+    site.apply(queues=[{"name": "g", "billing": "max", "billing_weights": WEIGHTS}])
+    page = as_("owner").get("/using/").text
+    assert "In g, a job pays for the largest of: 0.5 for each core, 0.25 for each GB" in page
+    assert "a job pays for its largest share of each node" in page
+
+
+def test_the_keys_are_exported_and_can_be_applied_again(site):
+    charging = {"billing": "max", "billing_weights": WEIGHTS}
+    keys = {"size_points": -5, "age_ceiling": "48:00:00", "fair_share_half_life": "00:00:00"}
+    site.apply(
+        site=keys | charging,
+        queues=[{"name": "g", "billing": "sum"}],
+        users=[{"name": "owner", "default_project": "ocean"}],
+    )
+    exported = tomllib.loads(exporting.export())
+    assert exported["site"].items() >= (keys | charging).items()
+    assert exported["queues"][-1]["billing"] == "sum"
+    assert "ocean" in [user.get("default_project") for user in exported["users"]]
+    site.apply(**exported)
+    assert tomllib.loads(exporting.export()) == exported
+
+
+def test_a_replay_charges_what_the_ledger_did(site):
+    job = site.submit("-p g -c1 --gres=gpu:2 -t 120")
+    site.advance(HOUR)
+    site.end(job)
+    settings, owner = history.present_settings(), Owner("owner", "ocean")
+    [admitted] = history.admit(history.read(30, 10), settings)
+    arrival = Arrival(0, owner, admitted.request, 2 * HOUR, HOUR)
+    simulation = Simulation(settings.config.cluster, [arrival])
+    simulation.run()
+    assert simulation.budgets.spent[owner] == Charge.objects.get().core_seconds == 16 * HOUR
