@@ -286,6 +286,7 @@ class Site(models.Model):
             "epilog",
             "health_check",
             "fence",
+            "reboot",
             "submit_filter",
         ):  # Browsers send CR LF.
             setattr(self, name, getattr(self, name).replace("\r\n", "\n"))

@@ -112,7 +112,7 @@ def test_scontrol_shows_and_updates(cli):
     wanted |= {"TimeLimit": "00:20:00", "Partition": "short"}
     wanted["StdOut"] = f"{cli.directory}/slurm-{job_id}.out"
     assert wanted.items() <= shown.items()
-    assert "above the maximum" in cli.run(f"scontrol update job {job_id} TimeLimit=2-0").stderr
+    assert "by an admin's leave" in cli.run(f"scontrol update job {job_id} TimeLimit=2-0").stderr
     cli(f"scontrol update jobid={job_id} starttime=now")
     assert cli.complete(job_id)["state"] == "completed"
     assert "MaxTime=1-00:00:00" in cli("scontrol show partition short")

@@ -15,6 +15,7 @@ from scheduling.dialects import hostlist
 from scheduling.models import Membership, Project, Queue
 from scheduling.sitefile import exporting, schema
 from tests.portal.test_console import edit
+from tests.support.history import command
 
 SIZE = {"cpus": 4, "mem": "8GB"}
 
@@ -57,6 +58,8 @@ def test_one_table_makes_many_nodes_each_with_its_address(loop, api, as_):
 
     page = as_("boss").get("/admin/nodes/node/", {"q": "r[1-2]n1"})
     assert [node.name for node in page.context["cl"].result_list] == ["r1n1", "r2n1"]
+    command("boss", "pbsnodes -o r[1-2]n2")
+    assert [node.name for node in Node.objects.filter(drained=True)] == ["r1n2", "r2n2"]
     assert api("delete", "site/nodes/g[1-3]/").status_code == 404
     assert api("delete", "site/nodes/r1n[1-2],n01/").status_code == 409
     assert api("delete", "site/nodes/g[1-2]/").status_code == 204

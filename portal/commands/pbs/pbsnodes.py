@@ -10,6 +10,7 @@ from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
 from scheduling.dialects.options import Option, OptionTable, one_of
+from scheduling.sitefile import node_tables
 
 OPTIONS = OptionTable(
     "pbsnodes [options] [node ...]",
@@ -31,12 +32,14 @@ _TOPOLOGY = ("sockets", "cores_per_socket", "threads_per_core")
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    by_name = {usage.node.name: usage for usage in load_nodes(options.operands).values()}
-    unknown = [name for name in options.operands if name not in by_name]
+    try:
+        names = node_tables.expand(options.operands)
+    except ValueError as error:
+        raise RequestError(ErrorCode.VALUE, str(error)) from None
+    by_name = {usage.node.name: usage for usage in load_nodes(names).values()}
+    unknown = [name for name in names if name not in by_name]
     call.print_error(*(f"Node: {name},  Error: Unknown node " for name in unknown))
-    usages = [
-        by_name[name] for name in dict.fromkeys(options.operands) or by_name if name in by_name
-    ]
+    usages = [by_name[name] for name in names or by_name if name in by_name]
     if options.has_any("o", "r", "C"):
         if not options.operands:
             raise RequestError(ErrorCode.OPTION, "name the nodes")
