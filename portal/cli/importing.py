@@ -11,7 +11,7 @@ from portal.cli import CommandError
 from portal.cli.admin import migrate
 from scheduling.admin import site_changes
 from scheduling.config.change_checks import Contradiction
-from scheduling.importing import importer, slurm_conf
+from scheduling.importing import importer, slurm
 from scheduling.importing.history import READERS
 from scheduling.importing.report import Report
 from scheduling.importing.sources import Source
@@ -53,7 +53,8 @@ def _print_report(report: Report) -> None:
 def run(options: Namespace) -> None:
     _validate_options(options)
     migrate()
-    report = _import_settings(options) if options.kind == "slurm-conf" else _import_records(options)
+    is_settings = options.kind in slurm.TRANSLATORS
+    report = _import_settings(options) if is_settings else _import_records(options)
     _print_report(report)
     if report.bad_count:
         sys.exit(1)
@@ -62,9 +63,9 @@ def run(options: Namespace) -> None:
 def _import_settings(options: Namespace) -> Report:
     path, *others = options.files
     if others:
-        raise CommandError("name only slurm.conf: gres.conf and topology.conf are read beside it")
+        raise CommandError("name one file; gres.conf and topology.conf are read beside slurm.conf")
     report = Report(all_or_nothing=True)
-    tables = slurm_conf.translate(path, report)
+    tables = slurm.TRANSLATORS[options.kind](path, report)
     if not report.bad_count:
         try:
             file = schema.parse(tables)

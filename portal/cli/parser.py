@@ -93,7 +93,7 @@ def _add_job_commands(job: argparse.ArgumentParser) -> None:
 
 def _add_import_options(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    kinds = ("users", "projects", "sacct", "pbs", "sge", "slurm-conf")
+    kinds = ("users", "projects", "sacct", "pbs", "sge", "slurm-conf", "sacctmgr")
     option("kind", type=str.lower, choices=kinds, metavar="KIND", help=", ".join(kinds))
     option("files", nargs="+", type=Path, metavar="FILE", help="plain, or .gz")
     option("--apply", action="store_true", help="do it; otherwise it is only a preview")
@@ -170,7 +170,7 @@ def build() -> tuple[argparse.ArgumentParser, list[str]]:
     _add_node_commands(add("node", "", "Add, list, drain, resume, reboot or remove nodes."))
     _add_job_commands(add("job", "", "Checkpoint or migrate running jobs."))
     _add_import_options(
-        add("import", "importing.run", "Bring in users, projects, past jobs or slurm.conf.")
+        add("import", "importing.run", "Bring in users, projects, past jobs or settings.")
     )
     add("doctor", "doctor.run", "Check the set-up, and compare the database with the nodes.")
     backup = add("backup", "backup.save", "Save the whole site in one file, while it runs.")

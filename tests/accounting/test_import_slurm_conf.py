@@ -13,10 +13,11 @@ from nodes.ssh import transport
 from portal.cli import importing
 from scheduling.core.units import MB
 from scheduling.importing.report import Report
-from scheduling.importing.slurm_conf import reading
-from scheduling.models import Qos, Queue, Resource, Site
+from scheduling.importing.slurm import reading
+from scheduling.models import Limit, Qos, Queue, Resource, Site
 from scheduling.sitefile import applying, exporting, schema
 
+DAY = 86400
 FILES = {
     "slurm.conf": """\
 # A small centre.
@@ -29,7 +30,7 @@ NoSuchKey=1
 Licenses=matlab:10,ansys@flex:4
 PriorityType=priority/multifactor
 PriorityWeightAge=1000 PriorityMaxAge=14-0 PriorityWeightFairshare=9000
-PriorityWeightPartition=500
+PriorityWeightPartition=500 PriorityDecayHalfLife=3-0 PriorityFlags=MAX_TRES
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 DefMemPerCPU=2000
@@ -37,11 +38,11 @@ Prolog=DIRECTORY/prolog.d/*
 Include /etc/slurm/%c/nodes.conf
 NodeSet=cards Feature=cuda
 PartitionName=DEFAULT MaxTime=2-0 State=UP
-PartitionName=main Nodes=r[1-2]n[01-03],cards Default=YES DefaultTime=30 \\
+PartitionName=main Nodes=r[1-2]n[01-03],cards Default=YES DefaultTime=30 MaxNodes=2 \\
     MaxMemPerCPU=4000 AllowQos=normal,long   # Most jobs.
 PartitionName=owners Nodes=cards PriorityTier=10 PriorityJobFactor=2 PreemptMode=OFF \\
     AllowGroups=lab Hidden=YES OverSubscribe=EXCLUSIVE MaxTime=INFINITE DenyQos=long
-PartitionName=staff Nodes=ALL DenyAccounts=students
+PartitionName=staff Nodes=ALL DenyAccounts=students TRESBillingWeights="Mem=.25G,GRES/gpu:t4=4"
 """,
     "harbour/nodes.conf": """\
 NodeName=DEFAULT Sockets=2 CoresPerSocket=8 ThreadsPerCore=2 RealMemory=66000 MemSpecLimit=2000
@@ -85,6 +86,10 @@ def test_the_settings_carry_over(run, change):
     assert owners.hidden and owners.exclusive and owners.max_walltime_seconds is None
     assert (owners.unix_groups, owners.enabled, staff.enabled) == (["lab"], True, False)
     assert [*Qos.objects.get(name="long").queues.all()] == [main, staff]
+    assert (site.age_ceiling_seconds, site.fair_share_half_life_seconds) == (14 * DAY, 3 * DAY)
+    assert (main.billing, main.billing_weights, staff.billing) == ("sum", {}, "max")
+    assert staff.billing_weights == {"cores": 0, "mem_gb": 0.25, "gpus": 0, "gpu:t4": 4}
+    assert Limit.objects.values_list("queue", "per", "nodes").get() == (main.pk, "job", 2)
     plain, cards = Node.objects.get(name="r1n03"), Node.objects.get(name="g1")
     assert (plain.cpus, plain.mem_bytes) == (16, 64000 * MB)
     assert plain.resources == {"scratch": "1000MB", "switch": "s1"}

@@ -2,7 +2,7 @@
 
 import re
 
-from scheduling.importing.slurm_conf.reading import DROPPED, NEEDLESS, Conf
+from scheduling.importing.slurm.settings import DROPPED, NEEDLESS, Setting
 
 _FILTER = "a submit filter can do it"
 # Each has a pattern for a whole `key=value` in lower case. The first that matches decides.
@@ -47,21 +47,34 @@ _RULES = (
     (r"jobcomp\w*=.*", DROPPED, "read finished jobs with sacct or the API"),
     (r"acctgather\w*=.*", DROPPED, "Fairway does not measure that"),
 )
+_UNKNOWN = "Fairway has no such setting"
+_IN_DUMP = {
+    "adminlevel": (DROPPED, "an admin here is root on every node, so make each one yourself"),
+    "organization": (NEEDLESS, "it is only a label"),
+    "maxwalldurationperjob": (DROPPED, f"only a queue or a QOS has a walltime; {_FILTER}"),
+}
 # These turn off something that Fairway does.
 _NOT_OFF = {
     "jobrequeue": f"jobs are rerunnable unless they say not; {_FILTER}",
     "propagateresourcelimits": "a job gets its submitter's limits unless it says --propagate=NONE",
     "enforcepartlimits": "a job that its queue could never run is always refused",
     "mailprog": "mail is sent to those who ask for it",
-    "prioritydecayhalflife": "usage always decays",
 }
 
 
-def explain(conf: Conf) -> None:
-    for setting in (each for each in conf.all_settings if not each.verdict):
+def explain_in_dump(settings: list[Setting]) -> None:
+    for setting in (each for each in settings if not each.verdict):
+        if setting.text.lower() in ("", "-1", "none"):
+            setting.mark(NEEDLESS, "it turns nothing on")
+        else:
+            setting.mark(*_IN_DUMP.get(setting.key.lower(), (DROPPED, _UNKNOWN)))
+
+
+def explain(settings: list[Setting]) -> None:
+    for setting in (each for each in settings if not each.verdict):
         key, text = setting.key.lower(), setting.text.lower()
         found = (rule[1:] for rule in _RULES if re.fullmatch(rule[0], f"{key}={text}"))
         if key in _NOT_OFF and text in ("0", "no", "none"):
             setting.mark(DROPPED, _NOT_OFF[key])
         else:
-            setting.mark(*next(found, (DROPPED, "Fairway has no such setting")))
+            setting.mark(*next(found, (DROPPED, _UNKNOWN)))

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Callable
+from operator import add
 from typing import Any
 
 from scheduling.core.units import format_duration
 from scheduling.dialects import hostlist
 from scheduling.dialects.options import one_of
 from scheduling.dialects.slurm.parsers import time_limit
-from scheduling.importing.slurm_conf.reading import (
+from scheduling.importing.slurm.reading import Conf
+from scheduling.importing.slurm.settings import (
     DROPPED,
     PARTLY,
-    Conf,
     Record,
     Tables,
     Value,
@@ -41,7 +42,7 @@ def translate(conf: Conf, tables: Tables, site: dict[str, Any]) -> _Queues:
             record.refuse("partitionname", "it is defined twice")
         records[name] = record
         queue = queues[name] = _terms(record, conf.cluster) | _access(record, tables)
-        queue |= _nodes(record, sets, tables)
+        queue |= _nodes(record, sets, tables) | _billing(record, conf.cluster)
         if record.take("default", yes_or_no):
             site["default_queue"] = name
         if nodes := record.take("maxnodes", bound):
@@ -110,6 +111,36 @@ def _terms(record: Record, cluster: Record) -> dict[str, Any]:
         record.mark("oversubscribe", DROPPED, "to share cores, set jobs_per_core on nodes")
     is_spread = record.take("lln", yes_or_no) or "cr_lln" in selection.lower()
     return queue | {"placement": "spread" if is_spread else "pack"}
+
+
+def _billing(record: Record, cluster: Record) -> dict[str, Any]:
+    """Without weights Slurm bills cores alone. With any, what they leave out is free."""
+    flags = set(cluster.take("priorityflags", lambda text: words(text.lower())) or ())
+    if others := flags - {"max_tres", "fair_tree"}:
+        cluster.mark("priorityflags", PARTLY, f"Fairway has no {', '.join(sorted(others)).upper()}")
+    given = record.take("tresbillingweights", _weights)
+    if not given:
+        return {"billing": "sum", "billing_weights": {}}
+    combine = max if "max_tres" in flags else add
+    gpus = given.pop("gres/gpu", 0)
+    weights = {"cores": given.pop("cpu", 0), "mem_gb": given.pop("mem", 0), "gpus": gpus}
+    for name, weight in given.items():
+        if name.startswith("gres/gpu:"):  # Slurm bills such a GPU under both names.
+            weights[name.removeprefix("gres/")] = combine(weight, gpus)
+        elif weight:
+            record.mark("tresbillingweights", PARTLY, "only cores, memory and GPUs are billed")
+    return {"billing": "max" if combine is max else "sum", "billing_weights": weights}
+
+
+def _weights(text: str) -> dict[str, float]:
+    """Parse TRESBillingWeights. Memory's is for a megabyte or its unit, and is given for a GB."""
+    weights = {}
+    for name, _, value in (item.partition("=") for item in words(text.lower())):
+        if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+)([kmgtp]?)", value, re.A)):
+            raise ValueError("expected weights such as CPU=1.0,Mem=0.25G")
+        power = 2 - "kmgtp".index(match[2] or "m") if name == "mem" else 0
+        weights[name] = float(match[1]) * 1024.0**power
+    return weights
 
 
 def _names(text: str) -> list[str]:

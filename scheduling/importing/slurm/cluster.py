@@ -6,16 +6,18 @@ from typing import Any
 
 from scheduling.core.units import format_duration
 from scheduling.dialects.slurm.parsers import time_limit
-from scheduling.importing.slurm_conf.reading import (
+from scheduling.importing.slurm.reading import Conf
+from scheduling.importing.slurm.settings import (
     DROPPED,
     PARTLY,
-    Conf,
     Record,
     Tables,
     count,
     words,
+    yes_or_no,
 )
 from scheduling.indices import MAX_TASKS
+from scheduling.models.site import MIN_HALF_LIFE_SECONDS
 from scheduling.planner.cluster import WEEK
 
 _SECONDS = {
@@ -87,11 +89,23 @@ def _priority(cluster: Record) -> dict[str, Any]:
         return {"fair_share_points": 0} if kind else {}
     ceiling = cluster.take("prioritymaxage", time_limit) or WEEK
     age_points = round((cluster.take("priorityweightage", count) or 0) * WEEK / ceiling)
-    cluster.mark("prioritymaxage", PARTLY, "points for age grow as fast, but have no ceiling")
-    return {
+    size_points = cluster.take("priorityweightjobsize", count) or 0
+    if cluster.take("priorityfavorsmall", yes_or_no):
+        size_points = -size_points
+    if size_points:
+        cluster.mark("priorityweightjobsize", PARTLY, "size is by cores, and not also by nodes")
+    settings = {
         "fair_share_points": cluster.take("priorityweightfairshare", count) or 0,
         "age_points": max(age_points, 1),
+        "age_ceiling": format_duration(ceiling),
+        "size_points": size_points,
     }
+    if (half_life := cluster.take("prioritydecayhalflife", time_limit)) is not None:
+        if 0 < half_life < MIN_HALF_LIFE_SECONDS:
+            half_life = MIN_HALF_LIFE_SECONDS
+            cluster.mark("prioritydecayhalflife", PARTLY, "it is raised to the least, 12 hours")
+        settings["fair_share_half_life"] = format_duration(half_life)
+    return settings
 
 
 def _add_licences(cluster: Record, tables: Tables) -> None:

@@ -1,23 +1,17 @@
-"""Reading Slurm's files of `Key=Value`, and recording what becomes of each setting."""
+"""Reading slurm.conf and the other files of `Key=Value`."""
 
 import glob
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
 
 from scheduling.core import units
-from scheduling.core.errors import RequestError, excerpt
+from scheduling.core.errors import excerpt
 from scheduling.importing.report import Report
+from scheduling.importing.slurm.settings import CARRIED, DROPPED, NEEDLESS, Record, Setting
 from scheduling.importing.sources import FileError, Source
 
-Tables = dict[str, dict[str, dict[str, Any]]]  # The site file's lists of tables, each by name.
-Value = TypeVar("Value")
-CARRIED, PARTLY, DROPPED, NEEDLESS = (
-    "Carried over", "Carried over in part", "Not carried over", "Not needed"
-)  # fmt: skip
 MAX_FILES = 1000
 MAX_CHARACTERS = 16 * units.MB  # In one file.
 _ENTITIES = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname")
@@ -25,58 +19,6 @@ _PAIR = re.compile(
     r'\s*([A-Za-z][\w.]*)\s*=(?:\s*"([^"]*)"|(?:\s+(?![\w.]+\s*=))?([^\s"]*))(?=\s|$)'
 )
 _SYNONYMS = {"procs": "cpus", "feature": "features", "shared": "oversubscribe"}
-
-
-@dataclass
-class Setting:
-    """One `Key=Value`. Its `verdict` is empty until a translator has taken it."""
-
-    key: str
-    text: str
-    file: str
-    line: int
-    verdict: str = ""
-    reason: str = ""
-
-    def mark(self, verdict: str, reason: str) -> None:
-        self.verdict, self.reason = verdict, reason
-
-
-class Record:
-    """The settings of one line, such as a partition's, or those of the whole cluster."""
-
-    def __init__(self, report: Report, settings: dict[str, Setting]) -> None:
-        self.settings = settings  # By the key in lower case.
-        self._report = report
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.settings
-
-    def take(self, key: str, parse: Callable[[str], Value]) -> Value | None:
-        """Return a setting's value, and count it as carried over. A bad value is reported."""
-        if not (setting := self.settings.get(key)):
-            return None
-        setting.verdict = setting.verdict or CARRIED
-        try:
-            return parse(setting.text)
-        except (ValueError, RequestError) as error:
-            self.refuse(key, str(error))
-            return None
-
-    def peek(self, key: str) -> str:
-        """Return a setting's text in lower case, without taking it."""
-        return self.settings[key].text.lower() if key in self else ""
-
-    def mark(self, key: str, verdict: str, reason: str) -> None:
-        if key in self:
-            self.settings[key].mark(verdict, reason)
-
-    def refuse(self, key: str, problem: str) -> None:
-        setting = self.settings[key]
-        if setting.reason != problem:  # A DEFAULT line's value is parsed for each line after it.
-            setting.reason = problem
-            text = f"{setting.key}={excerpt(setting.text)}: {problem}"
-            self._report.add_bad_line(setting.file, setting.line, text)
 
 
 class Conf:
@@ -114,7 +56,7 @@ class Conf:
         """Yield the settings of each line of a file, and of the files that it includes."""
         self._file_count += 1
         try:
-            for number, text in _joined_lines(path):
+            for number, text in joined_lines(path):
                 try:
                     if included := re.fullmatch(r"include\s+(.+)", text, re.I):
                         for each in self._included(included[1], (*outer, path)):
@@ -144,23 +86,8 @@ class Conf:
             raise ValueError(f"there may be {MAX_FILES:,} files at most, 16 deep")
         return found
 
-    def summarise(self) -> None:
-        """Count the settings of each verdict, and list all but those that were carried over."""
-        counts = Counter(setting.verdict for setting in self.all_settings)
-        for verdict in (CARRIED, PARTLY, DROPPED, NEEDLESS):
-            self.report.totals[f"Settings {verdict.lower()}"] = f"{counts[verdict]:,}"
-        for verdict in (DROPPED, PARTLY, NEEDLESS):
-            alike = defaultdict[tuple[str, str, str], list[Setting]](list)
-            for setting in self.all_settings:
-                if setting.verdict == verdict:
-                    alike[setting.file, setting.key.lower(), setting.reason].append(setting)
-            for (file, _, reason), (first, *others) in alike.items():
-                more = f" and {len(others):,} more" if others else ""
-                place = f"{Path(file).name}, line {first.line}{more}"
-                self.report.add(verdict, f"{place}: {first.key}={excerpt(first.text)}: {reason}")
 
-
-def _joined_lines(path: Path) -> Iterator[tuple[int, str]]:
+def joined_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line that is not empty, without its comment and with its continuations."""
     parts: list[str] = []
     lines = Source(path, path.name, max_characters=MAX_CHARACTERS).lines()
@@ -183,22 +110,3 @@ def _parse_line(text: str, file: str, number: int) -> dict[str, Setting]:
         settings[key] = Setting(pair[1], pair[2] or pair[3] or "", file, number)
         position = pair.end()
     return settings
-
-
-def words(text: str) -> list[str]:
-    return [word for word in map(str.strip, text.split(",")) if word]
-
-
-def count(text: str) -> int:
-    return units.parse_count(text, 0, 2**40)
-
-
-def bound(text: str) -> int:
-    """Parse a count for which 0 and UNLIMITED both mean no limit, and give 0."""
-    return 0 if text.lower() in ("unlimited", "infinite", "-1") else count(text)
-
-
-def yes_or_no(text: str) -> bool:
-    if text.lower() not in ("yes", "no", "true", "false", "1", "0", "up", "down"):
-        raise ValueError("expected YES or NO")
-    return text.lower() in ("yes", "true", "1", "up")

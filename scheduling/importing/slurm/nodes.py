@@ -8,12 +8,12 @@ from typing import Any
 from nodes.models import MAX_TYPED_GPUS, Node
 from scheduling.core import units
 from scheduling.dialects import hostlist
-from scheduling.importing.slurm_conf.cluster import RESOURCE_NAME
-from scheduling.importing.slurm_conf.reading import (
+from scheduling.importing.slurm.cluster import RESOURCE_NAME
+from scheduling.importing.slurm.reading import Conf
+from scheduling.importing.slurm.settings import (
     DROPPED,
     NEEDLESS,
     PARTLY,
-    Conf,
     Record,
     Tables,
     count,
