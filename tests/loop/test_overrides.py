@@ -80,3 +80,15 @@ def test_a_copy_of_the_job_has_neither(loop):
     assert (job.walltime_seconds, job.spec.admin_points) == (None, 5000)
     spec = resubmission.as_submitted(job, job.owner, cluster_config.current()).spec
     assert (spec.admin_points, spec.walltime_is_granted) == (0, False)
+
+
+def test_the_leave_covers_a_qos_and_outlasts_a_requeue(loop):
+    loop.apply(qos=[{"name": "brief", "max_walltime": "00:30:00"}, {"name": "other"}])
+    job = loop.submit("--qos brief -t 30")
+    loop.advance(60)
+    command("boss", f"scontrol update JobId={job} TimeLimit+=90")
+    loop.advance(HOUR)
+    loop.end(job, exit_code=1)
+    command("owner", f"scontrol requeue {job}")
+    loop.advance(HOUR)
+    assert loop.states(job) == ["running"]

@@ -267,6 +267,19 @@ def reserve(world):
         world.reservation_ids.append(int(re.search(r"\d+", done.stdout)[0]))
 
 
+def change_reservation(world):
+    if world.reservation_ids:
+        number = world.random.choice(world.reservation_ids)
+        changes = ("Duration+=10", "Duration-=1", "StartTime=now+300", f"Nodes={_any_node(world)}")
+        world.command(ADMIN, f"scontrol update Reservation={number} {world.random.choice(changes)}")
+
+
+def override_priority(world):
+    if job := world.pick_job():
+        lines = ("top {}", "update JobId={} Priority=1", "update JobId={} Priority=9000")
+        world.command(ADMIN, f"scontrol {world.random.choice(lines).format(job.id)}")
+
+
 def delete_reservation(world):
     if world.reservation_ids:
         number = world.reservation_ids.pop(world.random.randrange(len(world.reservation_ids)))
@@ -319,6 +332,8 @@ CHANGES = {
     remove_member: 1,
     add_members: 2,
     reserve: 4,
+    change_reservation: 3,
+    override_priority: 3,
     delete_reservation: 1,
     lift_restrictions: 4,
 }
