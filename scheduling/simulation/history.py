@@ -17,9 +17,9 @@ from django.utils import timezone
 from scheduling.accounting import fair_share
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import RequestError
-from scheduling.core.jobspec import UNLIMITED_WALLTIME, Chunk, JobSpec
+from scheduling.core.jobspec import UNLIMITED_WALLTIME, Chunk, JobSpec, Origin, Submission
 from scheduling.db.locking import scheduler_lock
-from scheduling.lifecycle import admission
+from scheduling.lifecycle import admission, qos
 from scheduling.models import Attempt, Event, Job, Project
 from scheduling.planner.cluster import CPUS, INFINITE_SECONDS, UNLIMITED, Cluster
 from scheduling.planner.resource_request import ResourceRequest, to_resource_request
@@ -225,8 +225,12 @@ def admit(past: JobHistory, settings: SiteSettings) -> list[AdmissionResult]:
 
 
 def _admit(request: PastRequest, config: ClusterConfig) -> AdmissionResult:
+    # A QOS that the site does not have, as that of an imported job may be, yields to the default.
+    spec = replace(request.spec, qos=request.spec.qos if request.spec.qos in config.qos else "")
     try:
-        spec, _ = admission.route(request.spec, request.owner, request.project, config, False)
+        submission = Submission(spec, Origin(timezone.now()))
+        spec.qos = qos.choose(submission, request.owner, request.project, config, is_new=True)
+        spec, _ = admission.route(spec, request.owner, request.project, config, False)
         resources = to_resource_request(spec, config.cluster.resources)
     except RequestError as error:
         return AdmissionResult(None, refusal=error.message)

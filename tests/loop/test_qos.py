@@ -6,6 +6,7 @@ from portal.commands.slurm.records import REASON_NAMES
 from scheduling.admin.delete_guards import reasons_not_to_delete
 from scheduling.core.errors import RequestError
 from scheduling.models import Charge, Project, Qos, Queue
+from scheduling.simulation import history
 from scheduling.sitefile import exporting
 from scheduling.sitefile.schema import SiteFileError
 from tests.support.history import Commands, command
@@ -161,7 +162,26 @@ def test_the_commands_show_and_change_it(loop):
     assert command(owner, "squeue -h -q b -o %i:%q").split() == [f"{held}:b"]
     assert command(owner, "sacct -nXP -q a -o JobID,QOS").split() == [f"{running}|a"]
     assert " QOS=a" in command(owner, f"scontrol show job {running}")
+    assert "Resource_List.qos = a" in command(owner, f"qstat -f {running}")
     assert "'SLURM_JOB_QOS': 'a'" in str(loop.runs(running)[0].request)
+
+
+def test_a_replay_gives_past_jobs_a_new_default(loop):
+    job = loop.submit("-t 30")
+    loop.run_until_idle()
+    loop.advance(60)
+    loop.end(job)
+    loop.apply(qos=[{"name": "brief", "max_walltime": "00:10:00"}], site={"default_qos": "brief"})
+    settings = history.present_settings()
+    [result] = history.admit(history.read(30), settings)
+    assert "maximum of the QOS brief" in result.refusal
+
+
+def test_the_form_offers_those_that_the_user_may_use(loop, as_):
+    assert '<select name="qos"' not in as_("owner").get("/jobs/new/").text
+    loop.apply(qos=[{"name": "open"}, {"name": "closed", "users": ["lead"]}])
+    page = as_("owner").get("/jobs/new/").text
+    assert ('value="open"' in page, 'value="closed"' in page) == (True, False)
 
 
 def test_the_charge_factor_is_that_of_the_start(loop):

@@ -103,6 +103,7 @@ def resource_list(job: Job) -> Attributes:
         "place": (spec.place or "free") + (":excl" if spec.exclusive else ""),
         "select": "+".join(_chunk_text(chunk, spec) for chunk in spec.chunks),
         "requirements": spec.requirements,
+        "qos": spec.qos,
         "walltime": job.walltime_seconds and units.format_duration(job.walltime_seconds),
         **spec.job_resources,
     }

@@ -68,6 +68,8 @@ def requests(job: ListedJob) -> dict[str, str]:
         for prefix, value in (("s", soft), ("h", hard)):
             if value is not None:
                 resources[f"{prefix}_{name}"] = str(value) if name == "cpu" else _exact_size(value)
+    if spec.qos:
+        resources["qos"] = spec.qos
     resources["memory"] = _exact_size(job.mem_bytes // job.ncpus)
     for name, minimum in spec.minimums.items():
         resources[name] = str(minimum) if name == "num_proc" else _exact_size(minimum)
