@@ -190,7 +190,8 @@ def _refunds_for_lost_work(lost: Sequence[Attempt]) -> list[Charge]:
                 seconds = min(lost_seconds, entry.seconds)
                 lost_seconds -= seconds
                 key = entry.day, entry.queue
-                if entry.cores_charged:
+                # A rate need not be whole, so dividing by it could cut a full refund short.
+                if entry.cores_charged and round(entry.cores_charged * seconds) > refundable[key]:
                     seconds = min(seconds, int(refundable[key] // entry.cores_charged))
                 if seconds and entry.seconds:
                     refund = _refund_of(entry, seconds / entry.seconds)

@@ -1,6 +1,7 @@
 """QOS, limits on any resource and tiers of preemption, from the site file to the scheduler."""
 
 import pytest
+from django.contrib.auth.models import User
 
 from portal.commands.slurm.records import REASON_NAMES
 from scheduling.admin.delete_guards import reasons_not_to_delete
@@ -196,6 +197,19 @@ def test_the_charge_factor_is_that_of_the_start(loop):
     loop.apply(projects=[{"name": project, "core_hours": 2}])
     jobs = [loop.submit(each) for each in ("-q half -t 60", "-q free -c 4 -t 600", "-t 60")]
     assert loop.states(*jobs) == ["queued", "running", "running"]
+
+
+@pytest.mark.parametrize("factor", [0.1, 0.7, 1.3])
+def test_lost_work_is_refunded_in_full_at_any_factor(loop, factor):
+    loop.apply(qos=[{"name": "odd", "charge_factor": factor}])
+    job = loop.submit("-q odd -t 60")
+    loop.run_until_idle()
+    loop.advance(163)
+    User.objects.filter(username="lead").update(is_superuser=True)
+    command("lead", f"scontrol requeuehold {job}")
+    loop.run_until_idle()
+    charged, refunded = Charge.objects.order_by("id").values_list("core_seconds", flat=True)
+    assert (charged, refunded) == (round(163 * factor), -round(163 * factor))
 
 
 def test_a_tier_preempts_lower_ones_and_gives_way_to_higher_ones(loop):
