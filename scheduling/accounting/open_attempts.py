@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from scheduling.models import Attempt, Project
 
 _COLUMNS = (
-    "billing",
+    *("billing", "charge_factor"),
     *("ncpus", "mem_bytes", "ngpus", "reservation", "walltime_seconds", "charged_so_far"),
     *("dispatched_at", "started_at", "ended_at", "measured_at", "running_seconds"),
     *("suspended_by", "preempted", "displaced", "task__state", "job__owner", "job__project"),

@@ -29,7 +29,7 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name='site',
             name='reboot',
-            field=models.TextField(blank=True, db_default='', help_text='One that an idle node runs to reboot, when an admin has asked for that.'),
+            field=models.TextField(blank=True, db_default='', default='', help_text='One that an idle node runs to reboot, when an admin has asked for that.'),
         ),
         migrations.RunPython(keep_resuming_by_hand, migrations.RunPython.noop),
     ]

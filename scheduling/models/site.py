@@ -215,6 +215,7 @@ class Site(models.Model):
     )
     reboot = models.TextField(
         blank=True,
+        default="",
         db_default="",
         help_text="One that an idle node runs to reboot, when an admin has asked for that.",
     )
@@ -281,14 +282,8 @@ class Site(models.Model):
         if 0 < (self.fair_share_half_life_seconds or 0) < MIN_HALF_LIFE_SECONDS:
             problem = "Give 12 hours or more, or 0 for no decay."
             raise ValidationError({"fair_share_half_life_seconds": problem})
-        for name in (
-            "prolog",
-            "epilog",
-            "health_check",
-            "fence",
-            "reboot",
-            "submit_filter",
-        ):  # Browsers send CR LF.
+        # Browsers send CR LF.
+        for name in ("prolog", "epilog", "health_check", "fence", "reboot", "submit_filter"):
             setattr(self, name, getattr(self, name).replace("\r\n", "\n"))
         names = self.ssh_always_allowed = self.ssh_always_allowed or []
         if not (isinstance(names, list) and all(map(_is_account_or_group, names))):

@@ -363,7 +363,8 @@ def test_qselect_and_pbsnodes(loop, cli):
     assert cli.complete(held)["state"] == "completed"
 
 
-def test_a_waiting_job_changes_within_the_limits(loop, cli):
+def test_a_waiting_job_changes_within_the_limits(loop, guest_cli):
+    cli = guest_cli
     job_id = cli.submit("qsub -h -q cpu -l select=1:ncpus=2", "true")
     cli(f"qalter -N renamed -l ncpus=4,walltime=1:00:00 -o out {job_id}")
     for change in ("-l walltime=200:00:00", "-l select=1:ncpus=64", "-q cpu_long"):

@@ -28,7 +28,7 @@ def is_locked():
 
 
 def once_after_placing(monkeypatch, action):
-    real, actions = reservations._place, [action]
+    real, actions = reservations.place, [action]
 
     def place(*arguments):
         real(*arguments)
@@ -36,7 +36,7 @@ def once_after_placing(monkeypatch, action):
             assert not is_locked()
             actions.pop()()
 
-    monkeypatch.setattr(reservations, "_place", place)
+    monkeypatch.setattr(reservations, "place", place)
 
 
 @pytest.mark.parametrize("way", ["command", "admin"])

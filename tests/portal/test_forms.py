@@ -87,7 +87,7 @@ def test_every_page_of_the_admin_that_edits_is_one_that_merges():
 def test_a_stale_form_of_any_kind_in_the_admin_undoes_nothing(as_):
     """Each column in turn is changed behind an open form, which is then saved untouched."""
     client, ocean, now = as_("boss"), m.Project.objects.get(), timezone.now().replace(microsecond=0)
-    apply(limits=[{"name": "cap", "user": "owner", "cores": 2}])
+    apply(limits=[{"name": "cap", "user": "owner", "cores": 2}], qos=[{"name": "long"}])
     m.Template.objects.create(owner=user("owner"), name="t", script="a\nb\n", arguments=["x"])
     m.Announcement.objects.create(title="News", text="a\nb", starts_at=now)
     Group.objects.create(name="clerks")

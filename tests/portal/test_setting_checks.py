@@ -17,7 +17,7 @@ NO_JOBS = "refuses every job in cpu"
 def site_apply(as_, tmp_path, monkeypatch):
     def run(**tables):
         (path := tmp_path / "site.toml").write_text(tomli_w.dumps(tables))
-        command.apply_site(Namespace(file=path))
+        command.apply_site(Namespace(file=path, prune=False, dry_run=False))
 
     monkeypatch.setattr(command, "migrate", lambda: None)
     return run

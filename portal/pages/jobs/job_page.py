@@ -75,8 +75,9 @@ def _cleaned_or_404(form: forms.Form) -> dict[str, Any]:
 
 def _load_page(request: SignedInRequest, job_id: int) -> tuple[JobPageContext, dict[str, Any]]:
     """Return the page's context and its validated query string."""
-    jobs = privacy.visible_jobs(request.user).select_related("owner", "project", "queue")
-    job = get_object_or_404(jobs, id=job_id)
+    job = get_object_or_404(Job.objects.select_related("owner", "project", "queue"), id=job_id)
+    if not job.is_open_to(request.user) and privacy.hidden_among(request.user, [job.id]):
+        raise Http404
     state = _cleaned_or_404(PageStateForm(request.GET))
     workflow_ids = [int(number) for number in state["near"].split(",") if number]
     index = state["task"] if job.array else None

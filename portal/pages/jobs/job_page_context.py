@@ -97,6 +97,8 @@ class JobPageContext:
     @cached_property
     def neighbours(self) -> list[tuple[int, str, datetime | None]]:
         """The id, state and end of each job in the workflow graph."""
+        if not self.workflow_ids:
+            return []
         jobs = privacy.visible_jobs(self.user).filter(id__in=self.workflow_ids).order_by("id")
         return list(jobs.values_list("id", "state", "ended_at"))
 
