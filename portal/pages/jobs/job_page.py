@@ -29,7 +29,7 @@ from scheduling.core.errors import RequestError
 from scheduling.execution.output import displayable
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import job_actions, resubmission
-from scheduling.models import Task
+from scheduling.models import Job, Task
 from scheduling.reports import workflow
 
 # An array's page polls a second less often for each so many tasks, since its answers cost more.
