@@ -36,7 +36,7 @@ class SiteAdmin(SettingsAdmin):
     list_display = ("name", "flavour", "default_queue")
     for_superusers = (
         *("prolog", "epilog", "health_check", "fence", "reboot", "checkpoint_directory"),
-        *("submit_filter", "submit_filter_time_limit_seconds"),
+        *("submit_filter", "submit_filter_time_limit_seconds", "private_jobs"),
         *("private_tmp", "ssh_needs_job", "ssh_always_allowed", "keep_environment_days"),
         *("keep_events_days", "keep_samples_days", "keep_mail_days", "keep_audit_days"),
     )
