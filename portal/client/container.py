@@ -144,6 +144,10 @@ def prepare_mpi(environment: dict[str, str], runtime: str = "") -> None:
     if not os.path.exists(f"{programs}/../libexec/apptainer/bin/starter-suid"):
         for name, value in _FOR_SEPARATE_USER_NAMESPACES.items():
             environment.setdefault(name, value)
+        # UCX would then use TCP within a node, and with that MPICH 4.0 can hang in MPI_Finalize.
+        has_many_tasks = environment.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+        if has_many_tasks and environment.get("SLURM_JOB_NUM_NODES") == "1":
+            environment.setdefault("UCX_TLS", "^tcp")
 
 
 def _set_variables(environment: dict[str, str], callers: dict[str, str], runtime: str) -> None:

@@ -194,6 +194,9 @@ def test_ranks_in_containers_are_one_world_across_hosts(world, user, name):
     images.add(image, image / "usr/bin/exchange", *found)
     launcher = {"openmpi": "orterun", "mpich": "mpiexec.hydra"}[name]
     assert user(f"srun -N1 -n2 --container {image} exchange") == "2 ranks on 1 hosts sum to 1\n"
+    transports = f"--container {image} sh -c 'echo ${{UCX_TLS:-any}}'"
+    chosen = [user(f"srun -N{nodes} -n2 {transports}").split() for nodes in (1, 2)]
+    assert chosen == [["^tcp"] * 2, ["any"] * 2]
     mixed = f"srun -n1 --container {image} exchange : -n1 --container none {image}/usr/bin/exchange"
     if name == "mpich":  # The host's Open MPI has other plugins than the image's.
         assert user(f"salloc -N1 -n2 {mixed}") == "2 ranks on 1 hosts sum to 1\n"

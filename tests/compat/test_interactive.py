@@ -105,7 +105,7 @@ def test_srun_passes_on_a_second_ctrl_c_and_names_a_missing_program(sh):
         return "sending" in terminal.expect("one more|sending Ctrl-C")[0]
 
     until(has_ended)
-    terminal.expect(r"(?s)caught.*caught")
+    until(lambda: terminal.expect("") and terminal.seen.count("caught") == 2)
     assert (terminal.process.wait(60), terminal.close()) == (3, 3)
     assert "nope: No such file or directory" in sh.run("srun nope").stderr
 
