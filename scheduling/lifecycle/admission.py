@@ -394,12 +394,12 @@ def _check_fit(spec: JobSpec, owner: Owner, config: ClusterConfig) -> str:
     scopes = cluster.scopes(owner, candidate.queue, spec.qos)
     if message := limits.explain_over_caps(cluster, resolved, candidate, scopes):
         raise RequestError(ErrorCode.LIMIT, message)
-    for scope in scopes:
+    if scopes:
         rate = billing.rate_range(cluster, resolved, candidate).least
-        if message := limits.explain_over_limit(
-            scope, rate.times(cluster.charge_factor(spec.qos)), seconds
-        ):
-            raise RequestError(ErrorCode.LIMIT, message)
+        rate = rate.times(cluster.charge_factor(spec.qos))
+        for scope in scopes:
+            if message := limits.explain_over_limit(scope, rate, seconds):
+                raise RequestError(ErrorCode.LIMIT, message)
     return hostlist.fold(assignment.host.name for assignment in assignments)
 
 

@@ -174,6 +174,11 @@ def parse(arguments: list[str]) -> list[ParsedOptions]:
     return programs
 
 
+def with_words(options: ParsedOptions, *words: str) -> ParsedOptions:
+    """Return the options as if these words had followed them on the command line."""
+    return ParsedOptions([*options.given, *OPTIONS.scan(words).given], options.operands)
+
+
 def with_variables(
     call: Call, options: ParsedOptions, job_variables: dict[str, str] | None
 ) -> ParsedOptions:

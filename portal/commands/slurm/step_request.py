@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from portal.client.steps.placement import Free, place
 from portal.commands.common.call import Call
-from portal.commands.slurm.srun_options import OPTIONS
+from portal.commands.slurm.srun_options import OPTIONS, with_words
 from scheduling.core import host_ranges
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec
@@ -32,16 +32,12 @@ def is_arbitrary(options: ParsedOptions) -> bool:
     )
 
 
-def _with(options: ParsedOptions, *words: str) -> ParsedOptions:
-    return ParsedOptions([*options.given, *OPTIONS.scan(words).given], options.operands)
-
-
 def with_host_files(call: Call, options: ParsedOptions) -> ParsedOptions:
     """Replace each file of nodes by the nodes in it, and add those of SLURM_HOSTFILE."""
     path = call.environment.get(node_lists.HOST_FILE_VARIABLE)
     if path and not options.has_any("nodelist", "nodefile"):
         layout = () if "distribution" in options else ("--distribution=arbitrary",)
-        options = _with(options, f"--nodefile={path}", *layout)
+        options = with_words(options, f"--nodefile={path}", *layout)
     given = list(options.given)
     for keys in (("nodelist", "nodefile"), ("exclude",)):
         if any(isinstance(each.value, str) for each in options.occurrences(*keys)):

@@ -10,7 +10,7 @@ from typing import Any
 
 from portal.client.steps import paths
 from portal.commands.common.call import Call
-from portal.commands.slurm.srun_options import OPTIONS, OUTPUTS
+from portal.commands.slurm.srun_options import OUTPUTS, with_words
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import job_environment
@@ -108,7 +108,7 @@ def without_local_files(options: ParsedOptions) -> ParsedOptions:
     words = [f"--{key}=all" for key in local]
     if "output" in local and "error" not in options:
         words.append("--error=/dev/stdout")
-    return ParsedOptions([*options.given, *OPTIONS.scan(words).given], options.operands)
+    return with_words(options, *words)
 
 
 def with_full_paths(call: Call, options: ParsedOptions) -> ParsedOptions:
@@ -119,4 +119,4 @@ def with_full_paths(call: Call, options: ParsedOptions) -> ParsedOptions:
             base = _base_directory(call, options, text)
             escaped = base if "\\" in text else base.replace("%", "%%")
             words.append(f"--{key}={posixpath.join(escaped, text)}")
-    return ParsedOptions([*options.given, *OPTIONS.scan(words).given], options.operands)
+    return with_words(options, *words)

@@ -56,7 +56,7 @@ class Conf:
         """Yield the settings of each line of a file, and of the files that it includes."""
         self._file_count += 1
         try:
-            for number, text in joined_lines(path):
+            for number, text in _joined_lines(path):
                 try:
                     if included := re.fullmatch(r"include\s+(.+)", text, re.I):
                         for each in self._included(included[1], (*outer, path)):
@@ -87,7 +87,7 @@ class Conf:
         return found
 
 
-def joined_lines(path: Path) -> Iterator[tuple[int, str]]:
+def _joined_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line that is not empty, without its comment and with its continuations."""
     parts: list[str] = []
     lines = Source(path, path.name, max_characters=MAX_CHARACTERS).lines()
